@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::io::{self, Read, Write};
+use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName};
@@ -14,6 +15,13 @@ pub fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str
 
 pub fn http_date(text: Option<&str>) -> Option<Moment> {
     httpdate::parse_http_date(text?).ok().map(Moment::from)
+}
+
+/// The library panics on a time outside the years 1970 to 9999.
+pub fn date_text(at: Moment) -> String {
+    const LAST_SECOND: i64 = 253_402_300_799;
+    let seconds = at.seconds().clamp(0, LAST_SECOND).unsigned_abs();
+    httpdate::fmt_http_date(UNIX_EPOCH + Duration::from_secs(seconds))
 }
 
 /// The items of a comma-separated header, over all of its lines.

@@ -60,10 +60,7 @@ pub struct Stored {
 pub struct Variants {
     /// Latest first.
     pub list: Vec<Arc<Variant>>,
-    /// Changes with each write to the URL, so that an answer from before the write is not stored.
-    #[serde(skip)]
-    pub generation: u64,
-    /// When that write was.
+    /// When the URL was last written to, so that no other replica's older answer is taken in.
     #[serde(skip)]
     pub cleared: Moment,
     /// The last answer could not be stored, so callers do not wait for each other's.

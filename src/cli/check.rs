@@ -1,27 +1,33 @@
-//! `rationd check`: says what the daemon would run with. It touches no file and no network.
+//! `rationd check`: says what the daemon would run with. It writes no file and opens no connection.
 
 use bytesize::ByteSize;
 
 use super::{Outcome, live_check, say};
+use crate::cluster::Cluster;
 use crate::config::Config;
+use crate::fallback::Fallback;
 use crate::upstream::Upstream;
 
 pub async fn check(config: Config, live: bool) -> Outcome {
     let Config { server, upstream, cache, consumers, .. } = &config;
-    // This is where a bad `ca_file` comes to light.
-    Upstream::new(
-        "primary",
-        upstream.link.clone(),
-        config.retry.clone(),
-        Default::default(),
-        Default::default(),
-    )?;
+    // Setting up each client is what brings a bad `ca_file` to light.
+    let (failures, clock) = Default::default();
+    let mistakes = [
+        Fallback::new(&config, &failures, &clock).err().map(|error| error.to_string()),
+        Cluster::start(&config, &clock).err().map(|error| error.to_string()),
+        Upstream::new("primary", upstream.link.clone(), config.retry.clone(), failures, clock)
+            .err()
+            .map(|error| error.to_string()),
+    ];
+    let mistakes = Vec::from_iter(mistakes.into_iter().flatten());
+    if !mistakes.is_empty() {
+        return Err(mistakes.join("\n  ").into());
+    }
     let store = cache
         .state_dir
         .as_ref()
         .filter(|_| cache.disk > 0)
         .map(|dir| format!("{} in {}", ByteSize(cache.disk), dir.display()));
-    let names = consumers.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
     say("The configuration is valid.");
     for (label, value) in [
         ("listen", server.listen.to_string()),
@@ -33,24 +39,16 @@ pub async fn check(config: Config, live: bool) -> Outcome {
         ("live data", format!("at most {:?} old", cache.lifetimes.max_age)),
         ("memory", ByteSize(cache.memory).to_string()),
         ("disk", store.unwrap_or("none".to_owned())),
-        (
-            "providers",
-            if config.fallback.providers.is_empty() {
-                "none".to_owned()
-            } else {
-                config
-                    .fallback
-                    .providers
-                    .iter()
-                    .map(|it| it.vendor.name())
-                    .collect::<Vec<_>>()
-                    .join(", ")
-            },
-        ),
-        ("consumers", if names.is_empty() { "none configured".to_owned() } else { names }),
+        ("providers", listed(config.fallback.providers.iter().map(|it| it.vendor.name()))),
+        ("consumers", listed(consumers.keys().map(String::as_str))),
     ] {
         say(format_args!("  {label:<10} {value}"));
     }
     config.warnings.iter().for_each(|warning| say(format_args!("Warning: {warning}")));
     if live { live_check::compare(config).await } else { Ok(()) }
+}
+
+fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let names = Vec::from_iter(names).join(", ");
+    if names.is_empty() { "none configured".to_owned() } else { names }
 }

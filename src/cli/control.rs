@@ -8,7 +8,9 @@ use http::Method;
 use super::serve::local_url;
 use super::{Outcome, say};
 use crate::cache::{Cache, FILE_NAME};
-use crate::config::Config;
+use crate::clock::Clock;
+use crate::cluster::Cluster;
+use crate::config::{self, Config};
 use crate::proxy::purge::Purge;
 
 #[derive(Debug, thiserror::Error)]
@@ -48,27 +50,42 @@ pub async fn health(config: &Config) -> Outcome {
 }
 
 pub async fn purge(config: &Config, purge: Purge) -> Outcome {
-    match call(config, Method::POST, "/_rationd/api/purge", serde_json::to_vec(&purge)?).await {
+    let error = match call(config, Method::POST, "/_rationd/api/purge", serde_json::to_vec(&purge)?)
+        .await
+    {
         Ok(body) => {
             let removed = &serde_json::from_slice::<serde_json::Value>(&body)?["removed"];
             say(format_args!("Removed {removed} items from memory and disk."));
+            return Ok(());
         }
-        Err(error) => {
-            let store = config.cache.state_dir.as_ref().map(|dir| dir.join(FILE_NAME));
-            let Some(store) = store.filter(|store| store.exists() && error.is::<NotRunning>())
-            else {
-                return Err(error);
-            };
-            let mut settings = config.cache.clone();
-            // Even if the store is turned off now, what it holds must go.
-            settings.disk = u64::MAX;
-            let removed = purge.apply(&Cache::open(&settings))?;
-            say(format_args!(
-                "No daemon is running at {}. Removed {removed} items from {}.",
-                config.server.listen,
-                store.display()
-            ));
-        }
+        Err(error) => error,
+    };
+    let store = config
+        .cache
+        .state_dir
+        .as_ref()
+        .map(|dir| dir.join(FILE_NAME))
+        .filter(|store| store.exists());
+    if !error.is::<NotRunning>() || (store.is_none() && config.cluster.is_none()) {
+        return Err(error);
     }
+    let cluster = Cluster::start(config, &Clock::default())?;
+    if let Some(cluster) = &cluster {
+        cluster.visit().await;
+    }
+    // Even if the store is turned off now, what it holds must go.
+    let settings =
+        config::Cache { disk: if store.is_some() { u64::MAX } else { 0 }, ..config.cache.clone() };
+    let removed = purge
+        .everywhere(cluster.as_deref(), async { purge.apply(&Cache::open(&settings)) })
+        .await?;
+    say(format_args!(
+        "No daemon is running at {}.{}{}",
+        config.server.listen,
+        store
+            .map(|store| format!(" Removed {removed} items from {}.", store.display()))
+            .unwrap_or_default(),
+        if cluster.is_some() { " Redis and the running replicas are purged." } else { "" }
+    ));
     Ok(())
 }

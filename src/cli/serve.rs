@@ -27,9 +27,13 @@ pub async fn serve(config: Config, sources: &Sources) -> Outcome {
             "MARKETDATA_TOKEN is not set, so an app that sends no token of its own gets only the free symbols"
         );
     }
-    tokio::select! {
-        verified = verify_token(&proxy, &proxy.config) => verified?,
-        () = &mut stop => return Ok(()),
+    let early_end = tokio::select! {
+        verified = verify_token(&proxy, &proxy.config) => verified.err().map(Err),
+        () = &mut stop => Some(Ok(())),
+    };
+    if let Some(outcome) = early_end {
+        proxy.leave_cluster().await;
+        return outcome;
     }
     announce(&proxy, listener.local_addr()?);
     tokio::spawn(reload_on(hangups, proxy.clone(), sources.clone()));
@@ -146,6 +150,8 @@ async fn reload(proxy: &Proxy, sources: &Sources) -> Outcome {
     for (section, same) in [
         ("[server]", new.server == old.server),
         ("the limits in [upstream]", new.upstream.link == old.upstream.link),
+        ("upstream.key_headers", new.upstream.key_headers == old.upstream.key_headers),
+        ("upstream.key_parameters", new.upstream.key_parameters == old.upstream.key_parameters),
         ("[retry]", new.retry == old.retry),
         ("the sizes and state_dir in [cache]", store(&new) == store(old)),
         ("[log]", new.log == old.log),

@@ -1,28 +1,26 @@
-//! Cached items and fetches in flight, shared through Redis. It is asked only after memory has
-//! missed, and written only after the caller has its answer.
+//! Cached items and fetches in flight, as Redis knows them. It is asked only after memory has missed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::time::Duration;
 
 use redis::Value;
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Cluster;
-use super::link::{CONSULT, POST};
+use super::link::CONSULT;
+use super::posts::Post;
+use super::{BATCH, Cluster};
 use crate::cache::{Cache, Item};
 use crate::clock::Moment;
 use crate::offload::off_thread_if_heavy;
 
-/// A larger item would hold up Redis for everyone, and stays with the replica that bought it.
-const LARGEST_ITEM: usize = 16 << 20;
-const MAX_UNSENT_BYTES: usize = 64 << 20;
-const BATCH: usize = 256;
-
-pub enum Post {
-    Item(Arc<str>, Item),
-    Release(String),
+/// Some keys that one request needs.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub cache: &'a Cache,
+    pub keys: &'a [&'a str],
+    /// Where one key holds the answers of several credentials, the one whose fetch is of use.
+    pub owner: &'a str,
 }
 
 /// The keys that this request has said it will buy. Dropping it lets other replicas buy them.
@@ -54,37 +52,31 @@ enum Word {
 }
 
 impl Cluster {
-    pub fn share(&self, key: &Arc<str>, item: &Item) {
-        let item = item.for_replicas();
-        let weight = item.weight();
-        if self.link.session().is_some()
-            && weight <= LARGEST_ITEM
-            && self.unsent.load(Relaxed) < MAX_UNSENT_BYTES
-        {
-            self.unsent.fetch_add(weight, Relaxed);
-            let _ = self.posts.send(Post::Item(key.clone(), item));
-        }
-    }
-
     /// Takes whatever other replicas have stored under `keys` into memory, if it is newer.
     pub async fn pull(&self, cache: &Cache, keys: &[&str]) {
-        self.ask(cache, keys, &(0..keys.len()).collect::<Vec<_>>(), Moment(0), false).await;
+        self.ask(
+            Wanted { cache, keys, owner: "" },
+            &Vec::from_iter(0..keys.len()),
+            Moment(0),
+            false,
+        )
+        .await;
     }
 
     /// Finds a good item for each key, or learns that another replica is buying it, or claims it.
     /// Nothing from before `useful_from` is good.
     pub async fn consult(
         self: &Arc<Self>,
-        cache: &Cache,
-        keys: &[&str],
+        wanted: Wanted<'_>,
         useful_from: Moment,
         is_good: impl Fn(&Item) -> bool,
     ) -> Consulted {
+        let keys = wanted.keys;
         let (mut consulted, mut open) = (Consulted::default(), (0..keys.len()).collect::<Vec<_>>());
         // An item that turns out to be no good is in memory by the second round, so Redis moves on.
         for _round in 0..2 {
             for (place, word) in
-                self.ask(cache, keys, &std::mem::take(&mut open), useful_from, true).await
+                self.ask(wanted, &std::mem::take(&mut open), useful_from, true).await
             {
                 match word {
                     Word::Item(item) if is_good(&item) => consulted.found.push((place, item)),
@@ -94,7 +86,7 @@ impl Cluster {
                         .0
                         .get_or_insert_with(|| (self.clone(), Vec::new()))
                         .1
-                        .push(keys[place].to_owned()),
+                        .push([keys[place], wanted.owner].concat()),
                     Word::Elsewhere => consulted.elsewhere.push(place),
                     Word::Free => {}
                 }
@@ -107,17 +99,16 @@ impl Cluster {
     /// one that was sent `oldest` ago or more will not do.
     pub async fn await_others(
         &self,
-        cache: &Cache,
-        keys: &[&str],
+        wanted: Wanted<'_>,
         mut open: Vec<usize>,
         oldest: Duration,
         is_good: impl Fn(&Item) -> bool,
     ) -> Vec<(usize, Item)> {
-        let arrived = self.clock.now();
+        let (Wanted { cache, keys, .. }, arrived) = (wanted, self.clock.now());
         let is_recent =
             |item: &Item| item.version().is_some_and(|sent| arrived.since(sent) < oldest);
         // What Redis had before those fetches must be in memory, to be told from what they bring.
-        let mut words = self.ask(cache, keys, &open, Moment(0), false).await;
+        let mut words = self.ask(wanted, &open, Moment(0), false).await;
         let versions: BTreeMap<_, _> =
             open.iter().map(|place| (*place, version_in(cache, keys[*place]))).collect();
         let mut pause = Duration::from_millis(2);
@@ -129,7 +120,7 @@ impl Cluster {
             open = words.iter().map(|(place, _)| *place).collect();
             tokio::time::sleep(pause).await;
             pause = (pause * 5 / 4).min(Duration::from_millis(50));
-            words = self.ask(cache, keys, &open, Moment(0), false).await;
+            words = self.ask(wanted, &open, Moment(0), false).await;
             // One fetch is waited for, or a replica that polls would hold this request for ever.
             words.retain(|(place, word)| {
                 matches!(word, Word::Elsewhere)
@@ -151,8 +142,7 @@ impl Cluster {
     /// Empty if Redis is lost.
     async fn ask(
         &self,
-        cache: &Cache,
-        keys: &[&str],
+        Wanted { cache, keys, owner }: Wanted<'_>,
         places: &[usize],
         useful_from: Moment,
         claims: bool,
@@ -161,7 +151,7 @@ impl Cluster {
         for places in places.chunks(BATCH) {
             let Some(session) = self.link.session() else { break };
             let mut script = CONSULT.arg(&self.link.prefix);
-            script.arg(self.link.claimant(&session)).arg(if claims {
+            script.arg(self.link.claimant(&session)).arg(owner).arg(if claims {
                 self.claim_lifetime.as_millis() as u64
             } else {
                 0
@@ -192,31 +182,6 @@ impl Cluster {
         words
     }
 
-    /// Runs until it is dropped. One task sends everything, so a release never overtakes its item.
-    pub(super) async fn keep_posting(&self, mut posts: UnboundedReceiver<Post>) {
-        let mut batch = Vec::new();
-        while posts.recv_many(&mut batch, BATCH).await > 0 {
-            let weight = batch
-                .iter()
-                .map(|post| if let Post::Item(_, item) = post { item.weight() } else { 0 })
-                .sum();
-            let (posts, now) = (std::mem::take(&mut batch), self.clock.now());
-            let rows = off_thread_if_heavy(weight / 4, move || {
-                posts.into_iter().filter_map(|post| encode(post, now)).collect::<Vec<_>>()
-            })
-            .await;
-            if let Some(session) = self.link.session() {
-                let mut script = POST.arg(&self.link.prefix);
-                script.arg(self.link.claimant(&session));
-                for (key, version, lifetime, value) in &rows {
-                    script.arg(key).arg(version).arg(lifetime).arg(&value[..]);
-                }
-                self.link.run::<()>(&session, &script).await;
-            }
-            self.unsent.fetch_sub(weight, Relaxed);
-        }
-    }
-
     /// Removes from Redis the items whose keys are `doomed`.
     pub async fn remove(&self, doomed: impl Fn(&str) -> bool) -> Option<()> {
         let (mut connection, prefix) =
@@ -242,28 +207,8 @@ impl Cluster {
             cursor = next;
         }
     }
-
-    pub async fn remove_one(&self, key: &str) {
-        if let Some(session) = self.link.session() {
-            let _ = redis::cmd("UNLINK")
-                .arg(format!("{}item:{key}", self.link.prefix))
-                .exec_async(&mut session.connection.clone())
-                .await;
-        }
-    }
 }
 
 fn version_in(cache: &Cache, key: &str) -> Option<Moment> {
     cache.get(key)?.version()
-}
-
-/// Key, version, seconds to live and value.
-fn encode(post: Post, now: Moment) -> Option<(String, i64, u64, Vec<u8>)> {
-    match post {
-        Post::Release(key) => Some((key, 0, 0, Vec::new())),
-        Post::Item(key, item) => {
-            let seconds = if item.is_history() { 7 * 86_400 } else { 2 * 3600 };
-            Some((key.to_string(), item.version().unwrap_or(now).0.max(0), seconds, item.encode()?))
-        }
-    }
 }

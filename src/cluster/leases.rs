@@ -26,10 +26,15 @@ const RENEWAL: Duration = Duration::from_millis(100);
 /// While permits are changing hands.
 const QUICK_RENEWAL: Duration = Duration::from_millis(10);
 
-#[derive(Default)]
+/// How long a replica keeps a permit that others want, when there are too few to go round.
+const TURN: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default)]
 struct Lease {
     /// This replica's share by the wants last heard.
     share: Option<usize>,
+    /// The others had not yet made room for this replica's floor.
+    is_short: bool,
     ledger_sent: Option<u64>,
     heard_until: u64,
     is_in_flux: bool,
@@ -43,7 +48,7 @@ struct Keeper<'a> {
 }
 
 impl Cluster {
-    /// Runs until it is dropped.
+    /// Runs until [`Self::leave`].
     pub async fn keep_leases(
         &self,
         accounts: impl Fn() -> Vec<Arc<Account>>,
@@ -56,6 +61,8 @@ impl Cluster {
             lost_since: None,
         };
         loop {
+            // The last renewal also hands over the last changes to the ledgers.
+            let is_last = self.is_leaving.load(Relaxed);
             match keeper.renew(accounts(), &heed).await {
                 Ok(()) if keeper.lost_since.take().is_some() => {
                     tracing::info!("Redis is back, and this replica has rejoined")
@@ -63,18 +70,30 @@ impl Cluster {
                 Ok(()) => {}
                 Err(error) => keeper.go_alone(&accounts(), &error),
             }
+            if is_last {
+                break;
+            }
             let is_in_flux =
                 keeper.lost_since.is_none() && keeper.leases.values().any(|lease| lease.is_in_flux);
             let _ = tokio::time::timeout(
                 if is_in_flux { QUICK_RENEWAL } else { RENEWAL },
-                self.new_account.notified(),
+                self.renew_now.notified(),
             )
             .await;
         }
+        self.resign().await;
+        let _ = self.has_left.set(());
     }
 
     /// Gives the permits back now, rather than when the lease runs out.
     pub async fn leave(&self) {
+        self.until_posted().await;
+        self.is_leaving.store(true, Relaxed);
+        self.renew_now.notify_one();
+        self.has_left.wait().await;
+    }
+
+    async fn resign(&self) {
         let Some(session) = self.link.session() else { return };
         let (prefix, member) = (&self.link.prefix, &self.link.member);
         let _ = redis::pipe()
@@ -103,8 +122,13 @@ impl Keeper<'_> {
             .arg(LEASE.as_millis() as u64)
             .arg(SETTLING.as_millis() as u64)
             .arg(self.notices_heard_until.unwrap_or(u64::MAX));
-        let (members, is_settling, now, notices): (usize, bool, u64, Vec<String>) =
-            script.invoke_async(&mut session.connection.clone()).await?;
+        let (members, is_settling, now, notices, has_missed): (
+            usize,
+            bool,
+            u64,
+            Vec<String>,
+            bool,
+        ) = script.invoke_async(&mut session.connection.clone()).await?;
         // While it settles, Redis may not have heard from everyone again.
         cluster.members.store(
             members.max(if is_settling { cluster.members.load(Relaxed) } else { 0 }),
@@ -114,6 +138,7 @@ impl Keeper<'_> {
         let theirs = notices.iter().filter(|notice| !notice.starts_with(&link.member));
         theirs
             .filter_map(|notice| serde_json::from_str(notice.split_once(' ')?.1).ok())
+            .chain(has_missed.then_some(Notice::ManyWrites))
             .for_each(heed);
         if is_new {
             self.leases
@@ -122,7 +147,7 @@ impl Keeper<'_> {
             link.adopt(Some(session.clone()));
         }
         let renewals = accounts.iter().map(|account| {
-            let lease = self.leases.remove(&account.id).unwrap_or_default();
+            let lease = self.leases.get(&account.id).cloned().unwrap_or_default();
             renew_one(cluster, &session, account, lease, is_settling)
         });
         self.leases = try_join_all(renewals.collect::<Vec<_>>()).await?.into_iter().collect();
@@ -133,21 +158,22 @@ impl Keeper<'_> {
         let (cluster, limit) = (self.cluster, self.cluster.upstream.max_concurrent);
         cluster.link.adopt(None);
         let members = cluster.members.load(Relaxed);
-        // With no count to go by, only the floor is safe.
-        let floor = shares::floor(limit, members).max(1);
-        let share = limit.checked_div(members).map_or(floor, |share| share.max(1));
+        let share = shares::alone(limit, members);
         let lost_since = *self.lost_since.get_or_insert_with(|| {
             tracing::warn!("Redis cannot be used, so this replica shares nothing and keeps to {share} permits at most: {}", cluster.link.describe(error));
             Instant::now()
         });
         // What was lent to a busy replica is free again only when its longest call must have ended.
-        let all_is_returned = lost_since.elapsed() > cluster.upstream.timeout;
+        let all_is_returned = cluster.longest_call.is_some_and(|it| lost_since.elapsed() > it);
         for account in accounts {
-            account.permits.resize(if all_is_returned {
-                share
-            } else {
-                account.permits.size().clamp(floor.min(share), share)
-            });
+            let least = match self.leases.get(&account.id) {
+                // With more replicas than permits, nobody knows which of them are free.
+                _ if limit < members => 0,
+                _ if all_is_returned => share,
+                Some(lease) if lease.is_short => 0,
+                _ => shares::floor(limit, members),
+            };
+            account.permits.resize(account.permits.size().clamp(least, share));
         }
     }
 }
@@ -195,7 +221,9 @@ async fn renew_one(
 
     all.push((link.member.clone(), granted, wanted));
     all.sort();
-    let shares = shares::divide(limit, &all.iter().map(|(_, _, wants)| *wants).collect::<Vec<_>>());
+    let wants = Vec::from_iter(all.iter().map(|(_, _, wants)| *wants));
+    let shares = shares::divide(limit, &wants, (now / TURN.as_micros() as u64) as usize);
+    lease.is_short = granted < floor;
     lease.share =
         all.iter().position(|(member, ..)| *member == link.member).map(|place| shares[place]);
     lease.is_in_flux = !is_settling

@@ -10,9 +10,9 @@ use redis::{
     ScriptInvocation,
 };
 
+use super::ClusterError;
 use crate::config;
 use crate::secret::{Secret, fingerprint};
-use crate::upstream::ClientError;
 
 /// Past this, Redis is taken to be lost.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -47,9 +47,9 @@ pub struct Session {
 }
 
 impl Link {
-    pub fn new(settings: &config::Cluster, upstream: &config::Link) -> Result<Self, ClientError> {
+    pub fn new(settings: &config::Cluster, upstream: &config::Link) -> Result<Self, ClusterError> {
         crate::upstream::install_tls();
-        let unusable = |why: &dyn std::fmt::Display| ClientError::Cluster(why.to_string());
+        let unusable = |why: &dyn std::fmt::Display| ClusterError(why.to_string());
         let mut info = settings
             .url
             .expose()

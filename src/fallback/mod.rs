@@ -1,6 +1,7 @@
 //! Other providers of stock prices, for when the primary has none to give. What they say is kept
 //! here, apart from the cache, and so never becomes the primary's history.
 
+mod names;
 mod provider;
 mod quote;
 pub mod rows;
@@ -10,8 +11,9 @@ mod watched;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::names::Company;
+use self::names::{NameSlot, REMEMBERED_NAMES};
 pub use self::provider::Provider;
-use self::quote::Found;
 pub use self::quote::Quote;
 use crate::clock::{Clock, Moment};
 use crate::config::{Config, Vendor};
@@ -21,13 +23,7 @@ use crate::marketdata::hours::last_close;
 use crate::observe::failures::RecentFailures;
 use crate::upstream::{ClientError, Lane};
 
-const REMEMBERED_NAMES: u64 = 20_000;
-/// A symbol that no provider could name is asked about again after this.
-const UNNAMED_FOR: Duration = Duration::from_secs(300);
 const CLOSING_AUCTION: Duration = Duration::from_secs(60);
-
-/// A name, and when to ask again.
-type NameSlot = tokio::sync::Mutex<Option<(Company, Moment)>>;
 
 pub struct Fallback {
     pub providers: Vec<Arc<Provider>>,
@@ -56,14 +52,6 @@ pub struct Offer {
     /// When its age counts from: our fetch, or for a past session's price its own time.
     pub as_of: Moment,
     pub is_past: bool,
-}
-
-#[derive(Clone, Debug, serde::Serialize)]
-pub struct Company {
-    pub symbol: String,
-    pub name: String,
-    /// `None` if the name is only the symbol again.
-    pub source: Option<&'static str>,
 }
 
 impl Fallback {
@@ -128,32 +116,6 @@ impl Fallback {
     pub fn is_unknown(&self, symbol: &str, extended: bool) -> bool {
         let words = self.providers.iter().filter_map(|provider| provider.word(symbol, extended));
         words.map(|word| word.quote.is_none()).min().unwrap_or(false)
-    }
-
-    pub async fn company(&self, symbol: &str) -> Company {
-        let symbol = symbol.to_ascii_uppercase();
-        // Holding the slot makes callers who want the same name share one search.
-        let slot = self.names.get_with_by_ref(&symbol, Arc::default);
-        let mut slot = slot.lock().await;
-        if let Some((company, _)) = slot.as_ref().filter(|(_, until)| self.clock.now() < *until) {
-            return company.clone();
-        }
-        let mut all_answered = true;
-        for provider in self.ranked() {
-            match provider.name(&symbol).await {
-                Found::Some(name) => {
-                    let company = Company { symbol, name, source: Some(provider.upstream.name) };
-                    return slot.insert((company, self.clock.now() + self.name_max_age)).0.clone();
-                }
-                Found::Nothing => {}
-                Found::Garbled => all_answered = false,
-            }
-        }
-        let company = slot
-            .take()
-            .map_or_else(|| Company { name: symbol.clone(), symbol, source: None }, |(old, _)| old);
-        let rest = if all_answered { UNNAMED_FOR.min(self.name_max_age) } else { Duration::ZERO };
-        slot.insert((company, self.clock.now() + rest)).0.clone()
     }
 
     pub fn forget(&self) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::header;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -74,10 +74,7 @@ impl Provider {
             clock.clone(),
         )?;
         let mut account = Account::new(settings.key.clone(), &settings.link, Ledger::default());
-        account.companion = settings
-            .secret
-            .clone()
-            .map(|secret| (HeaderName::from_static("apca-api-secret-key"), secret));
+        account.companion = settings.secret.clone().map(|secret| (vendors::SECRET_HEADER, secret));
         let words = moka::sync::Cache::builder()
             .max_capacity(REMEMBERED_SYMBOLS)
             .eviction_policy(moka::policy::EvictionPolicy::lru())
@@ -235,12 +232,8 @@ impl Provider {
                     }
                     (Found::Garbled, _) => return Ok(self.note(false)),
                 };
-            // Alpaca fails a whole list for one symbol that it cannot parse, and names it.
-            let refused = body["message"]
-                .as_str()
-                .and_then(|message| message.rsplit_once("invalid symbol: "));
-            if let Some(place) = refused
-                .and_then(|(_, named)| symbols.iter().position(|symbol| symbol == named.trim()))
+            if let Some(place) = vendors::refused_symbol(&body)
+                .and_then(|named| symbols.iter().position(|symbol| symbol == named))
             {
                 remember(&symbols.remove(place), None, sent);
                 if symbols.is_empty() {
@@ -280,38 +273,23 @@ impl Provider {
     }
 
     async fn ask(&self, call: Arc<Call>) -> Result<(Found<Value>, Moment), Fault> {
-        let agent = concat!("Mozilla/5.0 (compatible; rationd/", env!("CARGO_PKG_VERSION"), ")");
-        let agent = (self.settings.vendor == Vendor::Yahoo)
-            .then_some((header::USER_AGENT, HeaderValue::from_static(agent)));
-        let answer = self
-            .upstream
-            .call(
-                call.clone(),
-                Message { headers: HeaderMap::from_iter(agent), ..Message::default() },
-            )
-            .await?;
+        let message =
+            Message { headers: vendors::headers(self.settings.vendor), ..Message::default() };
+        let answer = self.upstream.call(call.clone(), message).await?;
         let is_json = wire::text(&answer.headers, header::CONTENT_TYPE)
             .is_some_and(|kind| kind.starts_with("application/json"));
         let body = serde_json::from_slice::<Value>(&answer.body).ok().filter(|_| is_json);
-        let found = match (answer.status.as_u16(), self.settings.vendor, body) {
-            (200, _, Some(body)) => Found::Some(body),
-            (400, Vendor::Alpaca, Some(body)) if body["message"].is_string() => Found::Some(body),
-            // The others have no symbol in their path, so a 404 from them is a fault.
-            (404, Vendor::Yahoo | Vendor::Polygon, _) => Found::Nothing,
-            // A 403 from these two is about what the plan covers.
-            (403, Vendor::Finnhub | Vendor::Polygon, _) => Found::Nothing,
-            (200, _, None) => {
-                self.upstream.report(
-                    &call,
-                    Kind::Parse,
-                    Some((answer.status, &answer.headers)),
-                    &format!("the body is not JSON; it begins: {}", call.excerpt(&answer.body)),
-                );
-                Found::Garbled
-            }
-            _ => Found::Garbled,
-        };
-        Ok((found, answer.sent))
+        if answer.status == 200 && body.is_none() {
+            let message =
+                format!("the body is not JSON; it begins: {}", call.excerpt(&answer.body));
+            self.upstream.report(
+                &call,
+                Kind::Parse,
+                Some((answer.status, &answer.headers)),
+                &message,
+            );
+        }
+        Ok((vendors::read_status(self.settings.vendor, answer.status.as_u16(), body), answer.sent))
     }
 
     /// Our own refusals say nothing of the provider.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::quote::Quote;
-use crate::clock::{Moment, NEW_YORK};
+use crate::clock::NEW_YORK;
+use crate::marketdata::dates::serial;
 use crate::marketdata::endpoint::Endpoint;
 use crate::marketdata::query::Query;
 use crate::marketdata::table::{Layout, Syntax, Table};
@@ -89,9 +90,4 @@ pub fn row(query: &Query, layout: &Arc<Layout>, symbol: &str, quote: &Quote) -> 
 /// Eight places keep every digit of a price, and drop the noise of binary arithmetic.
 fn decimal(number: f64) -> String {
     ((number * 1e8).round() / 1e8 + 0.0).to_string()
-}
-
-fn serial(at: Moment) -> String {
-    let since = at.new_york().duration_since(jiff::civil::date(1899, 12, 30).into());
-    format!("{:.5}", since.as_secs_f64() / 86_400.0)
 }

@@ -1,5 +1,6 @@
 //! How each provider is asked, and how its answer is read.
 
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -8,6 +9,16 @@ use crate::clock::Moment;
 use crate::config::{Provider, Vendor};
 use crate::marketdata::calendar::{Calendar, OPEN};
 use crate::marketdata::dates::minute_of_day;
+
+/// Only Alpaca has a secret beside its key.
+pub const SECRET_HEADER: HeaderName = HeaderName::from_static("apca-api-secret-key");
+
+pub fn headers(vendor: Vendor) -> HeaderMap {
+    let agent = concat!("Mozilla/5.0 (compatible; rationd/", env!("CARGO_PKG_VERSION"), ")");
+    HeaderMap::from_iter(
+        (vendor == Vendor::Yahoo).then_some((header::USER_AGENT, HeaderValue::from_static(agent))),
+    )
+}
 
 pub fn symbols_per_call(vendor: Vendor) -> usize {
     if vendor == Vendor::Alpaca { 200 } else { 1 }
@@ -34,6 +45,23 @@ pub fn name_target(provider: &Provider, symbol: &str) -> Option<String> {
         Vendor::Yahoo => Some(quote_target(provider, &[symbol.to_owned()])),
         Vendor::Polygon => Some(format!("/v3/reference/tickers/{symbol}")),
     }
+}
+
+pub fn read_status(vendor: Vendor, status: u16, body: Option<Value>) -> Found<Value> {
+    match (status, vendor, body) {
+        (200, _, Some(body)) => Found::Some(body),
+        (400, Vendor::Alpaca, Some(body)) if body["message"].is_string() => Found::Some(body),
+        // The others have no symbol in their path, so a 404 from them is a fault.
+        (404, Vendor::Yahoo | Vendor::Polygon, _) => Found::Nothing,
+        // A 403 from these two is about what the plan covers.
+        (403, Vendor::Finnhub | Vendor::Polygon, _) => Found::Nothing,
+        _ => Found::Garbled,
+    }
+}
+
+/// Alpaca fails a whole list for one symbol that it cannot parse, and names it.
+pub fn refused_symbol(body: &Value) -> Option<&str> {
+    Some(body["message"].as_str()?.rsplit_once("invalid symbol: ")?.1.trim())
 }
 
 pub fn read_name(vendor: Vendor, body: &Value) -> Option<String> {

@@ -7,6 +7,8 @@ use jiff::{Span, Timestamp};
 
 use crate::clock::Moment;
 
+const SPREADSHEET_EPOCH: DateTime = date(1899, 12, 30).at(0, 0, 0, 0);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum When {
     Day(Date),
@@ -61,13 +63,17 @@ impl When {
             9 | 10 => Some(Self::At(Moment::from_seconds(text.parse().ok()?).new_york())),
             5 => {
                 let minutes = (text.parse::<f64>().ok()? * 1440.0).round() as u64;
-                let time = DateTime::from(date(1899, 12, 30))
-                    .saturating_add(Duration::from_secs(minutes * 60));
+                let time = SPREADSHEET_EPOCH.saturating_add(Duration::from_secs(minutes * 60));
                 Some(if text.contains('.') { Self::At(time) } else { Self::Day(time.date()) })
             }
             _ => None,
         }
     }
+}
+
+/// A time as `dateformat=spreadsheet` has it.
+pub fn serial(at: Moment) -> String {
+    format!("{:.5}", at.new_york().duration_since(SPREADSHEET_EPOCH).as_secs_f64() / 86_400.0)
 }
 
 /// The time in a cell, in any `dateformat`.

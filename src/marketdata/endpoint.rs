@@ -2,51 +2,40 @@
 
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Endpoint {
-    Quotes,
-    BulkQuotes,
-    Prices,
-    Candles,
-    BulkCandles,
-    Earnings,
-    News,
-    Chain,
-    OptionQuotes,
-    Expirations,
-    Strikes,
-    Lookup,
-    FundCandles,
-    MarketStatus,
-    User,
-    Status,
-    Headers,
-    Other,
+macro_rules! endpoints {
+    ($($name:ident = $label:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Endpoint { $($name),* }
+
+        const ALL: [Endpoint; 18] = [$(Endpoint::$name),*];
+
+        impl Endpoint {
+            /// Metric labels. Those under `/v1/` are also the path.
+            pub const LABELS: [&str; ALL.len()] = [$($label),*];
+        }
+    };
 }
 
-const ALL: [Endpoint; 18] = {
-    use Endpoint::*;
-    [
-        Quotes,
-        BulkQuotes,
-        Prices,
-        Candles,
-        BulkCandles,
-        Earnings,
-        News,
-        Chain,
-        OptionQuotes,
-        Expirations,
-        Strikes,
-        Lookup,
-        FundCandles,
-        MarketStatus,
-        User,
-        Status,
-        Headers,
-        Other,
-    ]
-};
+endpoints! {
+    Quotes = "stocks/quotes",
+    BulkQuotes = "stocks/bulkquotes",
+    Prices = "stocks/prices",
+    Candles = "stocks/candles",
+    BulkCandles = "stocks/bulkcandles",
+    Earnings = "stocks/earnings",
+    News = "stocks/news",
+    Chain = "options/chain",
+    OptionQuotes = "options/quotes",
+    Expirations = "options/expirations",
+    Strikes = "options/strikes",
+    Lookup = "options/lookup",
+    FundCandles = "funds/candles",
+    MarketStatus = "markets/status",
+    User = "user",
+    Status = "status",
+    Headers = "headers",
+    Other = "other",
+}
 
 const UNIVERSAL: [&str; 10] = [
     "format",
@@ -81,6 +70,11 @@ const CONTRACT_COLUMNS: &[&str] = &[
     "intrinsicValue", "extrinsicValue", "underlyingPrice", "iv", "delta", "gamma", "theta", "vega",
 ];
 
+/// The status page needs no token, and is the same for everyone.
+pub fn is_public(path: &str) -> bool {
+    path.trim_end_matches('/') == "/status"
+}
+
 /// A path taken apart. `subject` is the symbol, or empty in the list form.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Route<'a> {
@@ -92,28 +86,6 @@ pub struct Route<'a> {
 }
 
 impl Endpoint {
-    /// Metric labels. Those under `/v1/` are also the path.
-    pub const LABELS: [&str; 18] = [
-        "stocks/quotes",
-        "stocks/bulkquotes",
-        "stocks/prices",
-        "stocks/candles",
-        "stocks/bulkcandles",
-        "stocks/earnings",
-        "stocks/news",
-        "options/chain",
-        "options/quotes",
-        "options/expirations",
-        "options/strikes",
-        "options/lookup",
-        "funds/candles",
-        "markets/status",
-        "user",
-        "status",
-        "headers",
-        "other",
-    ];
-
     pub fn label(self) -> &'static str {
         Self::LABELS[self as usize]
     }

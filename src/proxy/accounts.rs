@@ -55,7 +55,7 @@ impl Accounts {
     fn await_lease(&self, account: &Account) {
         if let Some(cluster) = &self.cluster {
             account.permits.resize(0);
-            cluster.new_account.notify_one();
+            cluster.renew_now.notify_one();
         }
     }
 

@@ -28,9 +28,9 @@ use self::consumers::{Consumer, Consumers};
 pub use self::market::hit::{Edition, Repeat};
 pub use self::problem::Problem;
 use self::reply::{Circumstances, Reply};
-use crate::cache::{Cache, Item, Keep, Variants};
+use crate::cache::{Cache, Item};
 use crate::clock::{Clock, Moment};
-use crate::cluster::{Cluster, Notice};
+use crate::cluster::{Cluster, ClusterError};
 use crate::config::{Config, Lifetimes, Profile, Rule};
 use crate::fallback::Fallback;
 use crate::flow::Progress;
@@ -38,7 +38,8 @@ use crate::http::credentials::Credentials;
 use crate::marketdata::calendar::Calendar;
 use crate::observe::failures::RecentFailures;
 use crate::observe::spending::Dearest;
-use crate::upstream::flights::Flights;
+
+use crate::observe::usage::Outcome;
 use crate::upstream::{Account, Answer, Call, ClientError, Fault, Hold, Message, Upstream};
 use crate::wire::Gzip;
 
@@ -57,11 +58,19 @@ pub struct Proxy {
     cache: Cache,
     cluster: Option<Arc<Cluster>>,
     market: market::Market,
-    web: Flights<web::Landed>,
+    web: web::Web,
     pub fallback: Fallback,
     failures: Arc<RecentFailures>,
     dearest: Dearest,
     started: Moment,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
 }
 
 /// What a reload replaces. A request keeps the settings that it began with.
@@ -122,6 +131,19 @@ pub enum Content {
     Stream(reqwest::Body),
 }
 
+impl Caller {
+    fn log(&self, target: &str, outcome: Outcome, status: u16, cost: i64) {
+        tracing::debug!(
+            result = outcome.label(),
+            status,
+            cost,
+            consumer = self.consumer.name(),
+            "{}",
+            self.account.scrub(target.split('?').next().unwrap_or_default())
+        );
+    }
+}
+
 impl Pending {
     pub async fn answer(self, proxy: &Arc<Proxy>, upload: Upload) -> Response<Content> {
         match self {
@@ -152,7 +174,7 @@ impl Settings {
 }
 
 impl Proxy {
-    pub fn new(config: Config, clock: Clock, demo: bool) -> Result<Arc<Self>, ClientError> {
+    pub fn new(config: Config, clock: Clock, demo: bool) -> Result<Arc<Self>, StartError> {
         let (failures, link) = (Arc::<RecentFailures>::default(), &config.upstream.link);
         let upstream = Upstream::new(
             "primary",
@@ -180,7 +202,7 @@ impl Proxy {
             cache,
             cluster,
             market,
-            web: Flights::default(),
+            web: Default::default(),
             fallback,
             failures,
             dearest,
@@ -235,40 +257,15 @@ impl Proxy {
         request: &str,
     ) -> Result<Answer, Fault> {
         let tab = match &self.cluster {
-            Some(cluster) => cluster.open_tab(call).await?.map(|tab| (cluster.clone(), tab)),
+            Some(cluster) => cluster.open_tab(call).await?,
             None => None,
         };
         let answer = self.upstream.call(call.clone(), message).await;
-        drop(hold);
-        if let Some((cluster, tab)) = tab {
-            cluster.close_tab(tab, call.cost()).await;
-        }
+        drop((hold, tab));
         if call.cost() > 0 {
             self.dearest.record(&call.payer.lane.name, &call.account.scrub(request), call.cost());
         }
         answer
-    }
-
-    /// Drops a URL's responses after a write to it.
-    fn invalidate(&self, key: &str, account: &Account) {
-        self.invalidate_here(key);
-        if let Some(cluster) = self.cluster.clone().filter(|_| !replicas::is_secret(key, account)) {
-            let key = key.to_owned();
-            tokio::spawn(async move {
-                cluster.remove_one(&key).await;
-                cluster.announce(&Notice::Invalidate(key)).await
-            });
-        }
-    }
-
-    fn invalidate_here(&self, key: &str) {
-        let _board = self.web.board();
-        let emptied = Variants {
-            generation: fastrand::u64(1..),
-            cleared: self.clock.now(),
-            ..Variants::default()
-        };
-        self.cache.insert(key, Item::Variants(Arc::new(emptied)), Keep::InMemory);
     }
 
     /// For a request that was turned away before it had an account.
@@ -302,7 +299,7 @@ impl Proxy {
 
     /// Whether no call is under way. One whose callers have left was still paid for.
     pub fn is_idle(&self) -> bool {
-        self.market.flights.is_empty() && self.web.is_empty()
+        self.market.flights.is_empty() && self.web.flights.is_empty()
     }
 
     /// Blocks until history and the ledgers are on disk.

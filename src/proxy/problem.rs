@@ -11,6 +11,7 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
 use crate::cache::Stored;
 use crate::clock::Moment;
+use crate::observe::usage::Outcome;
 use crate::upstream::{Closed, Fault};
 
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
@@ -170,8 +171,8 @@ impl Problem {
         }
     }
 
-    pub fn is_refusal(&self) -> bool {
-        self.status.is_client_error()
+    pub fn outcome(&self) -> Outcome {
+        if self.status.is_client_error() { Outcome::Refused } else { Outcome::Error }
     }
 
     pub fn into_response(self) -> http::Response<Bytes> {

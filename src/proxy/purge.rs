@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Proxy;
 use crate::cache::{Cache, StoreError};
-use crate::cluster::Notice;
+use crate::cluster::{Cluster, Notice};
 use crate::marketdata::endpoint::Endpoint;
 use crate::marketdata::query::Query;
 use crate::offload::off_thread;
@@ -36,6 +36,20 @@ impl Purge {
     /// Blocks. Returns how many items were removed.
     pub fn apply(&self, cache: &Cache) -> Result<usize, PurgeError> {
         Ok(cache.remove(&self.matcher()?)?)
+    }
+
+    /// Does it in Redis and on the other replicas too. `here` does it on this one.
+    pub async fn everywhere(
+        &self,
+        cluster: Option<&Cluster>,
+        here: impl Future<Output = Result<usize, PurgeError>>,
+    ) -> Result<usize, PurgeError> {
+        let Some(cluster) = cluster else { return here.await };
+        // Redis first, or a replica could take an item back from it.
+        let shared = cluster.remove(self.matcher()?).await;
+        let removed = here.await?;
+        let notice = Notice::Purge(serde_json::to_value(self).unwrap_or_default());
+        shared.and(cluster.announce(&notice).await).ok_or(PurgeError::Cluster).map(|()| removed)
     }
 
     fn matcher(&self) -> Result<impl Fn(&str) -> bool, PurgeError> {
@@ -88,16 +102,12 @@ fn endpoints_named(name: &str) -> Result<Vec<&'static str>, PurgeError> {
 
 impl Proxy {
     pub async fn purge(&self, purge: Purge) -> Result<usize, PurgeError> {
-        let Some(cluster) = &self.cluster else { return self.purge_here(purge).await };
-        // Redis first, or a replica could take an item back from it.
-        let shared = cluster.remove(purge.matcher()?).await;
-        let notice = Notice::Purge(serde_json::to_value(&purge).unwrap_or_default());
-        let removed = self.purge_here(purge).await?;
-        shared.and(cluster.announce(&notice).await).ok_or(PurgeError::Cluster).map(|()| removed)
+        purge.everywhere(self.cluster.as_deref(), self.purge_here(purge.clone())).await
     }
 
     pub(super) async fn purge_here(&self, purge: Purge) -> Result<usize, PurgeError> {
         self.fallback.forget();
+        self.web.reads.spoil_all();
         let cache = self.cache.clone();
         off_thread(move || purge.apply(&cache)).await
     }

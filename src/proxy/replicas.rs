@@ -1,13 +1,13 @@
 //! The proxy's side of a cluster: what it asks of the other replicas, and does at their word.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Proxy;
 use super::purge::Purge;
+use super::visit::Visit;
 use crate::cache::Item;
 use crate::clock::Moment;
-use crate::cluster::{Claims, Notice};
+use crate::cluster::{Claims, Consulted, Notice, Wanted};
 use crate::http::credentials::may_hold_a_secret;
 use crate::upstream::Account;
 
@@ -22,14 +22,16 @@ impl Proxy {
         let Some(cluster) = self.cluster.clone() else { return };
         let proxy = self.clone();
         tokio::spawn(async move {
+            let purge = |purge| {
+                let proxy = proxy.clone();
+                tokio::spawn(async move { proxy.purge_here(purge).await });
+            };
             let heed = |notice| match notice {
-                Notice::Invalidate(key) => proxy.invalidate_here(&key),
-                Notice::Purge(purge) => {
-                    if let Ok(purge) = serde_json::from_value::<Purge>(purge) {
-                        let proxy = proxy.clone();
-                        tokio::spawn(async move { proxy.purge_here(purge).await });
-                    }
+                Notice::Write(key) => proxy.web.forget(&proxy, &key),
+                Notice::ManyWrites => {
+                    purge(Purge { endpoint: Some("/".to_owned()), ..Purge::default() })
                 }
+                Notice::Purge(json) => serde_json::from_value(json).into_iter().for_each(purge),
             };
             cluster.keep_leases(|| proxy.accounts.all(), heed).await;
         });
@@ -45,17 +47,35 @@ impl Proxy {
     /// claimed, and other replicas wait for this one until the claim is dropped.
     pub(super) async fn ask_replicas(
         &self,
-        key: &str,
+        visit: &Visit,
+        [key, owner]: [&str; 2],
         useful_from: Moment,
-        oldest: Duration,
         is_good: impl Fn(&Item) -> bool,
     ) -> (Option<Item>, Claims) {
         let Some(cluster) = &self.cluster else { return (None, Claims::default()) };
-        let mut consulted = cluster.consult(&self.cache, &[key], useful_from, &is_good).await;
-        consulted.found.extend(
-            cluster.await_others(&self.cache, &[key], consulted.elsewhere, oldest, &is_good).await,
-        );
-        (consulted.found.pop().map(|(_, item)| item), consulted.claims)
+        let wanted = Wanted { cache: &self.cache, keys: &[key], owner };
+        let Consulted { mut found, elsewhere, claims } =
+            cluster.consult(wanted, useful_from, &is_good).await;
+        found.extend(self.await_replicas(visit, wanted, elsewhere, is_good).await);
+        (found.pop().map(|(_, item)| item), claims)
+    }
+
+    /// What the fetches of other replicas bring for these places in `wanted`.
+    pub(super) async fn await_replicas(
+        &self,
+        visit: &Visit,
+        wanted: Wanted<'_>,
+        places: Vec<usize>,
+        is_good: impl Fn(&Item) -> bool,
+    ) -> Vec<(usize, Item)> {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| !places.is_empty()) else {
+            return Vec::new();
+        };
+        let found = cluster.await_others(wanted, places, visit.directives.oldest(), is_good).await;
+        if !found.is_empty() {
+            visit.note_joined_elsewhere();
+        }
+        found
     }
 
     pub(super) async fn pull_from_replicas(&self, keys: &[&str]) {

@@ -35,7 +35,7 @@ pub struct Circumstances {
 
 impl Reply {
     pub fn of_problem(problem: Problem, cost: i64) -> Self {
-        let outcome = if problem.is_refusal() { Outcome::Refused } else { Outcome::Error };
+        let outcome = problem.outcome();
         Self { stored: Arc::new(problem.into_stored()), outcome, cost }
     }
 

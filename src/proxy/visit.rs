@@ -45,6 +45,7 @@ pub struct Visit {
 struct Trail {
     bought: Vec<Arc<Call>>,
     joined: Vec<Arc<Call>>,
+    joined_elsewhere: bool,
     reused: bool,
 }
 
@@ -161,6 +162,10 @@ impl Visit {
         self.trail.lock().reused = true;
     }
 
+    pub fn note_joined_elsewhere(&self) {
+        self.trail.lock().joined_elsewhere = true;
+    }
+
     pub fn is_on_the_wire(&self) -> bool {
         let trail = self.trail.lock();
         trail.bought.last().or(trail.joined.last()).is_some_and(|call| call.sent().is_some())
@@ -172,7 +177,11 @@ impl Visit {
 
     pub fn outcome(&self) -> Outcome {
         let trail = self.trail.lock();
-        match (!trail.bought.is_empty(), !trail.joined.is_empty(), trail.reused) {
+        match (
+            !trail.bought.is_empty(),
+            !trail.joined.is_empty() || trail.joined_elsewhere,
+            trail.reused,
+        ) {
             (false, false, _) => Outcome::Hit,
             (false, true, _) => Outcome::Collapsed,
             (true, false, false) => Outcome::Miss,

@@ -32,6 +32,7 @@ use self::target::Target;
 use crate::config::Profile;
 use crate::flow::Flow;
 use crate::http::credentials::Credentials;
+use crate::marketdata::endpoint;
 use crate::proxy::{Ask, Begun, Content, Pending, Problem, Proxy, Repeat, Upload};
 use crate::wire;
 
@@ -117,10 +118,8 @@ impl Server {
             let message = "no such path; the API is under /v1/, and the dashboard at /_rationd/";
             return Err(Problem::request(StatusCode::NOT_FOUND, message));
         }
-        let (named, is_public) = (
-            target.consumer.as_deref(),
-            is_vendor && target.path.trim_end_matches('/') == "/status",
-        );
+        let (named, is_public) =
+            (target.consumer.as_deref(), is_vendor && endpoint::is_public(target.path));
         let ask = Ask {
             caller: knock.caller(proxy, named, method, is_public)?,
             named,

@@ -6,7 +6,6 @@
 //! pipelines, sends a body or splits a request is left to the library for good.
 
 use std::io::Write;
-use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::buf::Chain;
 use bytes::{Buf, Bytes};
@@ -94,8 +93,7 @@ fn write_head(response: &Response<Bytes>, with_body: bool, now: Moment) -> Bytes
             .iter()
             .for_each(|part| head.extend_from_slice(part));
     }
-    let date =
-        httpdate::HttpDate::from(UNIX_EPOCH + Duration::from_secs(now.seconds().unsigned_abs()));
+    let date = crate::wire::date_text(now);
     let _ = write!(head, "content-length: {}\r\ndate: {date}\r\n\r\n", response.body().len());
     head.extend_from_slice(if with_body { response.body() } else { &[] });
     head.into_boxed_slice().into()

@@ -2,7 +2,7 @@
 //! holds, faults and billing, and so cannot be part of the pure `api`.
 
 use std::io::{self, Write};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use bytes::Bytes;
 use flate2::{Compression, write::GzEncoder};
@@ -22,7 +22,6 @@ use crate::clock::Moment;
 const MAX_REQUEST_BODY: usize = 16 << 20;
 const GZIP_ABOVE: usize = 256;
 /// The last second that an HTTP date can express.
-const END_OF_YEAR_9999: u64 = 253_402_300_799;
 
 /// Counts against its account's concurrency limit until dropped.
 pub struct OpenCall {
@@ -197,8 +196,7 @@ fn response(reply: Reply, now: Moment) -> Response<Bytes> {
     *response.status_mut() =
         StatusCode::from_u16(reply.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let headers = response.headers_mut();
-    let seconds = now.seconds().max(0).unsigned_abs().min(END_OF_YEAR_9999);
-    set(headers, "date", &httpdate::fmt_http_date(UNIX_EPOCH + Duration::from_secs(seconds)));
+    set(headers, "date", &crate::wire::date_text(now));
     set(headers, "content-type", reply.content_type);
     if !matches!(reply.status, 204 | 304) {
         headers.insert(header::CONTENT_LENGTH, length.into());

@@ -127,6 +127,10 @@ impl Call {
         *self.sent.borrow()
     }
 
+    pub async fn on_the_wire(&self) {
+        let _ = self.sent.subscribe().wait_for(Option::is_some).await;
+    }
+
     /// Returns once one try of a quick call has gone unanswered for `patience`.
     pub async fn hanging(&self, patience: Duration) {
         let mut sent = self.sent.subscribe();

@@ -7,17 +7,19 @@ use crate::config::Link;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
-    #[error("upstream.ca_file: {0}")]
-    CaFile(String),
+    #[error("{}.ca_file: {why}", table_of(name))]
+    CaFile { name: &'static str, why: String },
     #[error("the HTTP client cannot be set up: {0}")]
     Build(std::sync::Arc<str>),
-    #[error("the cluster cannot be set up: {0}")]
-    Cluster(String),
 }
 
-pub fn build(link: &Link) -> Result<Client, ClientError> {
+fn table_of(name: &str) -> String {
+    if name == "primary" { "upstream".to_owned() } else { format!("fallback.{name}") }
+}
+
+pub fn build(name: &'static str, link: &Link) -> Result<Client, ClientError> {
     install_tls();
-    let private = private_roots(link)?;
+    let private = private_roots(link).map_err(|why| ClientError::CaFile { name, why })?;
     let built = if link.url.scheme() == "http" {
         builder(link).tls_certs_only([]).build()
     } else {
@@ -48,12 +50,11 @@ fn builder(link: &Link) -> ClientBuilder {
     if link.is_loopback() { builder.no_proxy() } else { builder }
 }
 
-fn private_roots(link: &Link) -> Result<Vec<Certificate>, ClientError> {
+fn private_roots(link: &Link) -> Result<Vec<Certificate>, String> {
     let Some(path) = &link.ca_file else { return Ok(Vec::new()) };
-    let pem = std::fs::read(path)
-        .map_err(|error| ClientError::CaFile(format!("cannot be read: {error}")))?;
+    let pem = std::fs::read(path).map_err(|error| format!("cannot be read: {error}"))?;
     let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
-    roots.ok_or_else(|| ClientError::CaFile("holds no PEM certificate".to_owned()))
+    roots.ok_or_else(|| "holds no PEM certificate".to_owned())
 }
 
 /// For a daemon on this machine.

@@ -16,6 +16,8 @@ use crate::config::Rate;
 
 /// However long a pause is asked for, one call tests it after this.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+/// A reset given as a countdown reads differently on each replica, by up to this many seconds.
+pub const WINDOW_SLACK: u64 = 2;
 /// The window of consumers' budgets on an API that has none and is given no rate.
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -134,7 +136,7 @@ impl Ledger {
         self.budgets.main().map_or(self.own_reset, |balance| balance.reset)
     }
 
-    /// Names the current window, alike on every replica.
+    /// Names the current window, alike on every replica to within [`WINDOW_SLACK`].
     pub fn window(&self) -> i64 {
         self.budgets.main().map_or(self.own_reset.seconds(), |balance| balance.window)
     }
@@ -234,7 +236,7 @@ impl Ledger {
             self.open_window();
         }
         self.roll(now);
-        if theirs.origin != self.origin && theirs.window().abs_diff(self.window()) <= 2 {
+        if theirs.origin != self.origin && theirs.window().abs_diff(self.window()) <= WINDOW_SLACK {
             self.elsewhere.insert(theirs.origin, theirs.spent.clone());
         }
         if let Some(pause) = theirs.pause.filter(|pause| {
@@ -264,7 +266,12 @@ impl Ledger {
     }
 
     pub fn spent_by(&self, consumer: &str) -> i64 {
-        self.elsewhere.values().chain([&self.spent]).filter_map(|tabs| tabs.get(consumer)).sum()
+        self.spent_by_origin(consumer).map(|(_, spent)| spent).sum()
+    }
+
+    pub fn spent_by_origin(&self, consumer: &str) -> impl Iterator<Item = (u64, i64)> {
+        let all = self.elsewhere.iter().chain([(&self.origin, &self.spent)]);
+        all.map(|(origin, tabs)| (*origin, tabs.get(consumer).copied().unwrap_or_default()))
     }
 
     pub fn held_by(&self, consumer: &str) -> i64 {

@@ -16,6 +16,7 @@ pub mod flights;
 mod ledger;
 mod permits;
 mod queue;
+mod refusal;
 mod retry;
 pub mod signals;
 pub mod status;
@@ -37,7 +38,7 @@ pub use self::call::{Answer, Call, Message, Payer, Relay, Terms};
 pub use self::client::{ClientError, install_tls, local_client};
 pub use self::demand::{Demand, Interest, Lane};
 pub use self::fault::Fault;
-pub use self::ledger::{Closed, Ledger, Receipt};
+pub use self::ledger::{Closed, Ledger, Receipt, WINDOW_SLACK};
 pub use self::permits::Load;
 pub use self::verdict::{Cause, Replay};
 use crate::clock::{Clock, Moment};
@@ -88,7 +89,7 @@ impl Upstream {
         failures: Arc<RecentFailures>,
         clock: Clock,
     ) -> Result<Arc<Self>, ClientError> {
-        let client = ClientBuilder::new(client::build(&link)?)
+        let client = ClientBuilder::new(client::build(name, &link)?)
             .with(retry::Retry)
             .with(breaker::Breaker)
             .with(attempt::Attempt)
@@ -183,7 +184,7 @@ impl Upstream {
             Ok(_) => Some("its answer is not a status page".to_owned()),
             Err(fault) => Some(fault.to_string()),
         };
-        self.board.lock().end_refresh(why_not.is_none());
+        self.board.lock().end_refresh(why_not.is_none(), self.clock.now());
         if let Some(why) = why_not {
             tracing::warn!(
                 "could not refresh {}, so retries go on without it: {why}",

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-use tokio::time::Instant;
 
 use crate::clock::Moment;
 
@@ -22,7 +21,7 @@ pub struct Board {
     services: Vec<(String, bool)>,
     fetched: Option<Moment>,
     refreshing: bool,
-    failed: Option<Instant>,
+    failed: Option<Moment>,
 }
 
 #[derive(Deserialize)]
@@ -71,15 +70,15 @@ impl Board {
 
     /// Says whether the caller is to refresh the page, and then to call [`Self::end_refresh`].
     pub fn begin_refresh(&mut self, now: Moment) -> bool {
-        let resting = self.failed.is_some_and(|at| at.elapsed() < REST_AFTER_FAILURE);
+        let resting = self.failed.is_some_and(|at| at <= now && now.since(at) < REST_AFTER_FAILURE);
         let due = !self.refreshing && !resting && !self.is_younger_than(REFRESH_AT, now);
         self.refreshing |= due;
         due
     }
 
-    pub fn end_refresh(&mut self, worked: bool) {
+    pub fn end_refresh(&mut self, worked: bool, now: Moment) {
         self.refreshing = false;
-        self.failed = (!worked).then(Instant::now);
+        self.failed = (!worked).then_some(now);
     }
 
     fn is_younger_than(&self, age: Duration, now: Moment) -> bool {

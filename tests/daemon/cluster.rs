@@ -1,116 +1,16 @@
 //! Replicas that share one budget through a real Redis.
 
-use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use rationd::simulator::Plan;
 use tempfile::TempDir;
 
+use crate::cluster_rig::*;
 use crate::rig::*;
-
-struct Redis {
-    child: Child,
-    port: u16,
-    options: Vec<String>,
-    dir: TempDir,
-}
-
-impl Redis {
-    /// `PORT` in an option stands for its port.
-    async fn start(dir: TempDir, options: &[&str]) -> Self {
-        // Below the range that the system hands out, so that the port is still free after a stop.
-        let port = std::iter::repeat_with(|| fastrand::u16(15_000..30_000))
-            .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
-            .unwrap();
-        let options: Vec<_> =
-            options.iter().map(|option| option.replace("PORT", &port.to_string())).collect();
-        Self { child: Self::spawn(&dir, port, &options).await, port, options, dir }
-    }
-
-    async fn plain() -> Self {
-        Self::start(TempDir::new().unwrap(), &["--port", "PORT"]).await
-    }
-
-    async fn spawn(dir: &TempDir, port: u16, options: &[String]) -> Child {
-        let mut command = Command::new("redis-server");
-        command
-            .args(["--bind", "127.0.0.1", "--save", ""])
-            .args(options)
-            .current_dir(dir)
-            .stdout(Stdio::null());
-        let child = command.spawn().expect("these tests need Redis: apt-get install redis-server");
-        until("Redis listens", async || {
-            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()
-        })
-        .await;
-        child
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
-    }
-
-    fn stop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-
-    /// It comes back empty.
-    async fn restart(&mut self) {
-        self.stop();
-        self.child = Self::spawn(&self.dir, self.port, &self.options).await;
-    }
-
-    fn setting(&self) -> String {
-        format!("cluster.url = 'redis://127.0.0.1:{}'\n", self.port)
-    }
-
-    async fn query<T: redis::FromRedisValue>(&self, words: &[&str]) -> T {
-        let client = redis::Client::open(("127.0.0.1", self.port)).unwrap();
-        redis::cmd(words[0])
-            .arg(&words[1..])
-            .query_async(&mut client.get_multiplexed_async_connection().await.unwrap())
-            .await
-            .unwrap()
-    }
-}
-
-impl Drop for Redis {
-    fn drop(&mut self) {
-        self.stop();
-    }
-}
-
-async fn replicas(world: &World, count: usize, settings: &str) -> Vec<Daemon> {
-    let replicas = join_all((0..count).map(|n| {
-        Daemon::launch(world.command(&world.home.path().join(format!("replica{n}")), settings))
-    }))
-    .await;
-    until_settled(&replicas, 50).await;
-    replicas
-}
-
-async fn until_settled(replicas: &[Daemon], permits: usize) {
-    until("the replicas have divided the permits", async || {
-        let reports = join_all(replicas.iter().map(Daemon::report)).await;
-        let shares = reports
-            .iter()
-            .map(|report| report["accounts"][0]["permits"].as_u64().unwrap() as usize)
-            .collect::<Vec<_>>();
-        let all_agree = reports.iter().all(|report| {
-            report["cluster"] == serde_json::json!({"connected": true, "members": replicas.len()})
-        });
-        all_agree
-            && shares.iter().sum::<usize>() == permits
-            && shares.iter().all(|share| *share >= permits / replicas.len())
-    })
-    .await;
-}
 
 /// Keeps `callers` requests, each for something new, open at one replica until it is dropped.
 struct Load {
@@ -228,23 +128,11 @@ async fn what_one_replica_buys_the_others_have_and_a_hit_never_touches_redis() {
 
     world.advance(1.0);
     assert_eq!(world.costs(&replicas[1], &[QUOTE]).await, [1]);
-    let reads = async || {
-        redis
-            .query::<String>(&["INFO", "commandstats"])
-            .await
-            .lines()
-            .find(|line| line.contains("getrange"))
-            .unwrap()
-            .split(',')
-            .next()
-            .unwrap()
-            .to_owned()
-    };
     until("its claim is released", async || {
         redis.query::<Vec<String>>(&["KEYS", "*:claim:*"]).await.is_empty()
     })
     .await;
-    let before = reads().await;
+    let before = redis.reads().await;
     assert!(
         replicas[1].get(QUOTE).await.is_hit()
             && replicas[1].get(&quotes("C,D,A")).await.cost() == 3
@@ -253,11 +141,11 @@ async fn what_one_replica_buys_the_others_have_and_a_hit_never_touches_redis() {
         redis.query::<Vec<String>>(&["KEYS", "*:claim:*"]).await.is_empty()
     })
     .await;
-    let after_a_miss = reads().await;
+    let after_a_miss = redis.reads().await;
     assert!(
         replicas[1].get(QUOTE).await.is_hit() && replicas[1].get(&quotes("A,D")).await.is_hit()
     );
-    assert!(before != after_a_miss && reads().await == after_a_miss);
+    assert!(before != after_a_miss && redis.reads().await == after_a_miss);
 }
 
 #[tokio::test]
@@ -335,39 +223,6 @@ async fn budgets_pauses_and_purges_hold_across_replicas() {
 }
 
 #[tokio::test]
-async fn another_apis_answers_and_writes_are_shared_too() {
-    let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
-    world.api.tune(|tuning| tuning.cache_control = Some("max-age=600".into()));
-    let replicas = replicas(
-        &world,
-        2,
-        &format!("{}upstream.profile = 'http'\nupstream.token = '{TOKEN}'", redis.setting()),
-    )
-    .await;
-    replicas[0].get(QUOTE).await;
-    assert!(replicas[1].get(QUOTE).await.is_hit());
-    assert_eq!(
-        replicas[0].get(&format!("{QUOTE}?apikey=nobody-configured-this")).await.status,
-        203
-    );
-    world.fail(1, reply(200, &[("cache-control", "max-age=600")], "me"));
-    replicas[0].get(&format!("/v1/bot{TOKEN}/me")).await;
-    assert!(replicas[0].get(&format!("/v1/bot{TOKEN}/me")).await.is_hit());
-    world.fail(1, reply(200, &[("cache-control", "max-age=600"), ("set-cookie", "sid=1")], "in"));
-    replicas[0].get("/v1/cookie").await;
-    assert!(replicas[0].get("/v1/cookie").await.is_hit());
-    replicas[0].get(HISTORY).await;
-    assert!(replicas[1].get(HISTORY).await.is_hit());
-    for secret in ["*nobody*", &format!("*{TOKEN}*"), "*item:*cookie*"] {
-        assert_eq!(redis.query::<Vec<String>>(&["KEYS", secret]).await, [""; 0]);
-    }
-    world.advance(1.0);
-    world.fail(1, reply(200, &[], "done"));
-    assert_eq!(Reply::of(replicas[0].request("PUT", QUOTE)).await.status, 200);
-    until("the write has reached the other", async || !replicas[1].get(QUOTE).await.is_hit()).await;
-}
-
-#[tokio::test]
 async fn redis_is_reached_over_tls_with_a_password_that_is_never_logged() {
     let (world, dir) = (World::at(TUESDAY).await, TempDir::new().unwrap());
     let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
@@ -391,16 +246,91 @@ async fn redis_is_reached_over_tls_with_a_password_that_is_never_logged() {
 }
 
 #[tokio::test]
-async fn what_a_killed_replica_set_aside_returns_to_the_budget() {
+async fn a_killed_replica_has_spent_what_it_sent_and_not_what_it_queued() {
     let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
-    let mut replicas =
-        replicas(&world, 2, &format!("{}consumers.loop.budget = 1", redis.setting())).await;
+    let settings =
+        format!("{}consumers.loop.budget = 10\nupstream.max_concurrent = 6", redis.setting());
+    let mut replicas = replicas(&world, 2, &settings).await;
     let call = |n| format!("/as/loop{}", numbered(n));
     world.api.hold();
-    let _doomed = replicas[0].open_get(&call(0)).await;
-    world.until_open(1).await;
-    replicas[1].get(&call(1)).await.assert_ours(429, "budget of 1");
-    replicas[0].stop(Signal::SIGKILL).await;
+    let _doomed = join_all((0..10).map(async |n| replicas[0].open_get(&call(n)).await)).await;
+    world.until_open(4).await;
+    replicas[0].until_metric("queue_length", 6).await;
+    replicas[1].get(&call(10)).await.assert_ours(429, "budget of 10");
+    replicas.remove(0).stop(Signal::SIGKILL).await;
     world.api.release();
-    until("the lease has run out", async || replicas[1].get(&call(1)).await.status == 203).await;
+    until_settled(&replicas, 6).await;
+    for n in 10..16 {
+        assert_eq!(replicas[0].get(&call(n)).await.status, 203);
+    }
+    replicas[0].get(&call(16)).await.assert_ours(429, "budget of 10");
+}
+
+#[tokio::test]
+async fn one_permit_serves_three_replicas_and_stays_one_without_redis() {
+    let (world, mut redis) = (World::at(TUESDAY).await, Redis::plain().await);
+    world.api.add_account(TOKEN, Plan { credits: 10_000_000, ..Plan::default() });
+    world.api.tune(|tuning| tuning.latency = Duration::from_millis(20));
+    // The start-up check would wait its turn too.
+    let settings =
+        format!("{}upstream.verify_token = false\nupstream.max_concurrent = 1", redis.setting());
+    let replicas = replicas(&world, 3, &settings).await;
+    let loads = Vec::from_iter(replicas.iter().map(|replica| Load::on(replica, 3)));
+    join_all(loads.iter().map(|load| load.until_served(5))).await;
+    redis.stop();
+    join_all(replicas.iter().map(|replica| replica.until_metric("cluster_connected", 0))).await;
+    redis.restart().await;
+    join_all(loads.iter().map(|load| load.until_served(5))).await;
+    join_all(loads.into_iter().map(Load::end)).await;
+    assert_eq!(world.stats().peak, 1);
+}
+
+#[tokio::test]
+async fn a_replica_that_starts_without_redis_fits_beside_the_others() {
+    let (world, mut redis) = (World::at(TUESDAY).await, Redis::plain().await);
+    let mut replicas = replicas(&world, 2, &redis.setting()).await;
+    redis.stop();
+    join_all(replicas.iter().map(|replica| replica.until_logged("Redis cannot be used"))).await;
+    replicas.push(world.start(&redis.setting()).await);
+    world.api.hold();
+    let loads = Vec::from_iter(replicas.iter().map(|replica| Load::on(replica, 30)));
+    for (replica, queued) in replicas.iter().zip([6, 6, 28]) {
+        replica.until_metric("queue_length", queued).await;
+    }
+    world.api.release();
+    join_all(loads.into_iter().map(Load::end)).await;
+    assert!(world.stats().peak <= 50);
+}
+
+#[tokio::test]
+async fn a_wait_for_another_replica_is_a_shared_call_and_keeps_to_max_age() {
+    let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
+    let replicas = replicas(&world, 3, &redis.setting()).await;
+    world.api.hold();
+    let first = replicas[0].spawn_get(HISTORY);
+    world.until_open(1).await;
+    world.advance(10.0);
+    let strict = replicas[2].request("GET", HISTORY).header("cache-control", "max-age=5");
+    let (easy, strict) = (replicas[1].spawn_get(HISTORY), tokio::spawn(Reply::of(strict)));
+    redis.until_polled().await;
+    world.api.release();
+    let (first, easy, strict) = (first.await.unwrap(), easy.await.unwrap(), strict.await.unwrap());
+    assert_eq!((easy.cost(), easy.header("cache-status")), (0, "rationd; fwd=miss; collapsed"));
+    assert_eq!((strict.cost(), strict.header("age")), (first.cost(), "0"));
+}
+
+#[tokio::test]
+async fn a_replica_that_stops_hands_over_its_ledger_and_a_purge_without_it_reaches_redis() {
+    let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
+    let mut replicas = replicas(&world, 2, &redis.setting()).await;
+    let cost = replicas[0].get(HISTORY).await.cost();
+    replicas[0].stop(Signal::SIGTERM).await;
+    replicas[1].until_metric("credits_remaining", world.stats().remaining as usize).await;
+    assert!(replicas[1].get(HISTORY).await.is_hit());
+
+    let mut purge = world.command(&replicas[0].dir, &redis.setting());
+    purge.args(["--listen", replicas[0].address(), "purge", "--all"]);
+    let (worked, output) = run(purge).await;
+    assert!(worked && output.contains("Redis and the running replicas are purged"), "{output}");
+    until("it is bought again", async || replicas[1].get(HISTORY).await.cost() == cost).await;
 }

@@ -7,6 +7,8 @@ mod assembly;
 mod breaker;
 mod caching;
 mod cluster;
+mod cluster_rig;
+mod cluster_web;
 mod configuration;
 mod consumers;
 mod equivalence;

@@ -1,10 +1,10 @@
 -- For each key: a newer item than the caller's, or else who is buying it. With a lifetime given,
 -- what nobody is buying is claimed for the caller.
-local prefix, claimant, lifetime = ARGV[1], ARGV[2], ARGV[3]
+local prefix, claimant, scope, lifetime = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local FREE, CLAIMED, ELSEWHERE = 0, 1, 2
 local answers = {}
-for n = 4, #ARGV, 2 do
-  local item, claim = prefix .. 'item:' .. ARGV[n], prefix .. 'claim:' .. ARGV[n]
+for n = 5, #ARGV, 2 do
+  local item, claim = prefix .. 'item:' .. ARGV[n], prefix .. 'claim:' .. ARGV[n] .. scope
   local answer = FREE
   if (tonumber(redis.call('GETRANGE', item, 0, 15)) or -1) > tonumber(ARGV[n + 1]) then
     answer = redis.call('GETRANGE', item, 16, -1)

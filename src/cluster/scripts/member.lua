@@ -24,4 +24,5 @@ redis.call('EXPIRE', members, 86400)
 redis.call('EXPIRE', state, 86400)
 
 local notices = redis.call('ZRANGEBYSCORE', prefix .. 'notices', '(' .. heard_until, '+inf')
-return {redis.call('ZCARD', members), is_settling and 1 or 0, time[1] * 1000000 + time[2], notices}
+local has_missed = (tonumber(redis.call('HGET', state, 'forgotten')) or 0) > tonumber(heard_until)
+return {redis.call('ZCARD', members), is_settling and 1 or 0, time[1] * 1000000 + time[2], notices, has_missed and 1 or 0}

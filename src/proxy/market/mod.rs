@@ -1,6 +1,7 @@
 //! The way of a Market Data request: look up, plan what is missing, join or start a fetch,
 //! assemble, and fall back.
 
+mod budget;
 mod headers;
 pub mod hit;
 mod landing;
@@ -24,12 +25,12 @@ use super::directives::Directives;
 use super::problem::Problem;
 use super::reply::{Circumstances, Reply};
 use super::visit::Visit;
-use super::{Ask, Begun, Caller, Proxy, guard};
+use super::{Ask, Begun, Proxy};
 use crate::cache::{Item, Stored};
 use crate::clock::Moment;
-use crate::marketdata::endpoint::{Endpoint, Route};
+use crate::marketdata::endpoint::{Endpoint, Route, is_public};
 use crate::marketdata::freshness::{Life, Stamp, Tolerance};
-use crate::marketdata::hours::{Phase, coming_close};
+use crate::marketdata::hours::Phase;
 use crate::marketdata::nature::Nature;
 use crate::marketdata::pieces::Plan;
 use crate::marketdata::query::Query;
@@ -81,8 +82,7 @@ type Answered = Result<Arc<Stored>, Problem>;
 
 pub fn begin(proxy: &Proxy, ask: Ask<'_>) -> Begun {
     let settings = proxy.settings();
-    let is_status = ask.path.trim_end_matches('/') == "/status";
-    let account = if is_status { &proxy.accounts.anonymous } else { &ask.caller.account };
+    let account = if is_public(ask.path) { &proxy.accounts.anonymous } else { &ask.caller.account };
     let query = Query::parse(
         &account.id,
         ask.path,
@@ -118,7 +118,7 @@ pub fn begin(proxy: &Proxy, ask: Ask<'_>) -> Begun {
         && is_current
         && let Some(hit) = repeat.hit(proxy)
     {
-        log(&ask.caller, ask.path, Outcome::Hit, hit.status(), 0);
+        ask.caller.log(ask.path, Outcome::Hit, hit.status(), 0);
         return Begun::Hit(hit.into_response(), repeat);
     }
     let query = repeat.query;
@@ -152,9 +152,14 @@ impl Pending {
             && body.is_none()
             && query.endpoint != Endpoint::Headers
             && !visit.directives.no_store;
+        let mut judged = None;
         let work = async {
             job.learn_balance().await;
-            if is_shared { job.resolve().await } else { job.bypass(method, body).await }
+            if is_shared {
+                job.resolve_in_time(&mut judged).await
+            } else {
+                job.bypass(method, body).await
+            }
         };
         let early_stand_in = async {
             visit.troubled.notified().await;
@@ -190,14 +195,9 @@ impl Pending {
         let saved =
             if reply.outcome == Outcome::Fallback { 0 } else { reply.stored.cost - reply.cost };
         visit.consumer().tally(query.endpoint).answered(reply.outcome, saved);
-        log(
-            &visit.caller,
-            self.target.split('?').next().unwrap_or_default(),
-            reply.outcome,
-            reply.stored.status.as_u16(),
-            reply.cost,
-        );
-        let (now, advertise_zero) = (proxy.clock.now(), visit.settings.advertise_zero);
+        visit.caller.log(&self.target, reply.outcome, reply.stored.status.as_u16(), reply.cost);
+        let now = judged.filter(|_| reply.outcome == Outcome::Hit).unwrap_or_else(|| job.now());
+        let advertise_zero = visit.settings.advertise_zero;
         let circumstances = Circumstances {
             balance: visit.caller.account.balance(now),
             advertise_zero,
@@ -225,6 +225,22 @@ impl<'a> Job<'a> {
             job.tolerance.live = job.tolerance.live.max(job.paced_age(now));
         }
         job
+    }
+
+    /// Stored rows can run out while they are loaded and joined, and are then looked for again.
+    /// `judged` is set to when they were last found fresh, which is when a hit's age is taken.
+    async fn resolve_in_time(&self, judged: &mut Option<Moment>) -> Answered {
+        let mut tries = 1..=3;
+        loop {
+            let stored = self.resolve().await?;
+            let now = *judged.insert(self.now());
+            if self.visit.outcome() != Outcome::Hit
+                || stored.stamps.iter().all(|stamp| stamp.is_fresh(now, &self.tolerance))
+                || tries.next().is_none()
+            {
+                return Ok(stored);
+            }
+        }
     }
 
     async fn resolve(&self) -> Answered {
@@ -289,58 +305,6 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn paced_age(&self, now: Moment) -> Duration {
-        let Visit { account, settings, .. } = self.visit;
-        let consumer = self.visit.consumer();
-        let mut pace = consumer.pace.lock();
-        match &self.plan {
-            Some(plan) if plan.is_list() => {
-                plan.keys.iter().for_each(|key| pace.watch(key, 1, now))
-            }
-            // Only the open day of a series is bought again.
-            Some(plan) => pace.watch(plan.family(), 1, now),
-            None => pace.watch(self.query.key(), self.likely_cost(self.query).unwrap_or(1), now),
-        }
-        let Some(balance) = account.balance(now) else { return Duration::ZERO };
-        let end = coming_close(now, &settings.calendar)
-            .map_or(balance.reset, |close| close.min(balance.reset));
-        let spendable = account
-            .with_ledger(|ledger| guard::spendable(consumer, &settings.consumers, ledger, now));
-        pace.stretch(spendable.unwrap_or_default(), end.since(now))
-    }
-
-    /// A percentage or a reserve cannot be kept without the balance, which is free to ask for.
-    async fn learn_balance(&self) {
-        let account = &self.visit.account;
-        let is_needed = || {
-            account.token.is_some()
-                && guard::needs_balance(self.visit.consumer(), &self.visit.settings.consumers)
-                && account.balance(self.now()).is_none()
-        };
-        if is_needed() && !self.query.endpoint.is_utility() {
-            let mut last_asked = self.proxy.market.asking_balance.lock().await;
-            if is_needed()
-                && last_asked.as_ref().is_none_or(|(id, at)| {
-                    *id != account.id || at.elapsed() > Duration::from_secs(30)
-                })
-            {
-                let _ = self.proxy.upstream.errand(account, "/user/").await;
-                *last_asked = Some((account.id.clone(), Instant::now()));
-            }
-        }
-    }
-
-    /// While the credits are gone no call is made, so nothing else would reveal a change of plan.
-    fn look_for_a_top_up(&self, circumstances: &Circumstances) {
-        let account = &self.visit.caller.account;
-        if circumstances.balance.is_some_and(|balance| balance.remaining <= 0)
-            && account.is_due_a_check(Duration::from_secs(60))
-        {
-            let (upstream, account) = (self.proxy.upstream.clone(), account.clone());
-            tokio::spawn(async move { upstream.errand(&account, "/user/").await });
-        }
-    }
-
     fn terms(&self, target: String, replay: Replay, estimate: i64) -> Terms {
         let endpoint = self.query.endpoint;
         Terms {
@@ -362,15 +326,4 @@ impl Market {
     fn column_order(&self, query: &Query) -> &OnceLock<ColumnOrder> {
         &self.column_order[usize::from(query.get("format") == Some("csv"))]
     }
-}
-
-fn log(caller: &Caller, path: &str, outcome: Outcome, status: u16, cost: i64) {
-    tracing::debug!(
-        result = outcome.label(),
-        status,
-        cost,
-        consumer = caller.consumer.name(),
-        "{}",
-        caller.account.scrub(path)
-    );
 }

@@ -13,7 +13,7 @@ use super::landing::{Cargo, Landed};
 use crate::cache::{Item, Keep, Stored};
 use crate::offload::off_thread_if_heavy;
 
-use crate::cluster::{Claims, Consulted};
+use crate::cluster::{Claims, Consulted, Wanted};
 use crate::marketdata::cost;
 use crate::marketdata::freshness::Stamps;
 use crate::marketdata::pieces::{Order, Piece, Plan, Proof, Slot};
@@ -129,7 +129,11 @@ impl Job<'_> {
         let parts: Vec<usize> = (0..held.len()).filter(is_lacking).collect();
         let keys: Vec<&str> = parts.iter().map(|part| &*plan.keys[*part]).collect();
         let Consulted { found, elsewhere, claims } = cluster
-            .consult(&self.proxy.cache, &keys, self.useful_from(), |item| self.is_fresh(item))
+            .consult(
+                Wanted { cache: &self.proxy.cache, keys: &keys, owner: "" },
+                self.useful_from(),
+                |item| self.is_fresh(item),
+            )
             .await;
         hold(held, found.into_iter().map(|(place, item)| (parts[place], item)));
         let mut parts: Vec<usize> = elsewhere.into_iter().map(|place| parts[place]).collect();
@@ -138,16 +142,12 @@ impl Job<'_> {
     }
 
     async fn await_replicas(&self, plan: &Plan, parts: Vec<usize>, held: &mut Held) {
-        if let Some(cluster) = self.proxy.cluster.as_ref().filter(|_| !parts.is_empty()) {
+        if !parts.is_empty() {
             let keys: Vec<&str> = plan.keys.iter().map(String::as_str).collect();
-            let found = cluster
-                .await_others(
-                    &self.proxy.cache,
-                    &keys,
-                    parts,
-                    self.visit.directives.oldest(),
-                    |item| self.is_fresh(item),
-                )
+            let wanted = Wanted { cache: &self.proxy.cache, keys: &keys, owner: "" };
+            let found = self
+                .proxy
+                .await_replicas(self.visit, wanted, parts, |item| self.is_fresh(item))
                 .await;
             hold(
                 held,

@@ -59,12 +59,9 @@ impl Job<'_> {
         if self.asks_replicas() && self.query.endpoint != Endpoint::User {
             let (found, claims) = self
                 .proxy
-                .ask_replicas(
-                    self.query.key(),
-                    self.useful_from(),
-                    self.visit.directives.oldest(),
-                    |item| self.is_fresh(item),
-                )
+                .ask_replicas(self.visit, [self.query.key(), ""], self.useful_from(), |item| {
+                    self.is_fresh(item)
+                })
                 .await;
             if let Some(Item::Response(stored)) = found {
                 return Ok(stored);

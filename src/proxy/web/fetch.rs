@@ -7,6 +7,7 @@ use http::header::{self, HeaderMap, HeaderValue};
 use http::{Method, StatusCode};
 use parking_lot::Mutex;
 
+use super::reads::Read;
 use super::{KEY_PREFIX, Pending, secrecy, variants};
 use crate::cache::{Item, Keep, Stored, Variant, Variants};
 use crate::proxy::replicas::is_secret;
@@ -41,7 +42,7 @@ struct Landing {
     method: Method,
     key: String,
     owner: String,
-    generation: u64,
+    read: Read,
     /// `None` if the answer is not to be stored.
     context: Option<policy::Context>,
     request: HeaderMap,
@@ -105,7 +106,7 @@ impl Pending {
             method: self.method.clone(),
             key: self.key.clone(),
             owner: self.owner.clone(),
-            generation: variants(proxy, &self.key).generation,
+            read: proxy.web.reads.begin(&self.key),
             context,
             request: self.visit.headers.clone(),
             checked,
@@ -157,9 +158,7 @@ impl Landing {
             headers.append(name, HeaderValue::from_bytes(value.as_bytes()).ok()?);
         }
         if !headers.contains_key(header::DATE) {
-            let time = std::time::UNIX_EPOCH + received.since(Default::default());
-            headers
-                .insert(header::DATE, HeaderValue::try_from(httpdate::fmt_http_date(time)).ok()?);
+            headers.insert(header::DATE, HeaderValue::try_from(wire::date_text(received)).ok()?);
         }
         let confirmed = self.checked.as_ref().filter(|_| answer.status == StatusCode::NOT_MODIFIED);
         let (status, mut headers, body) = match confirmed {
@@ -194,11 +193,9 @@ impl Landing {
 
     /// Puts `new` in the place of whatever this request would have been served.
     fn replace(&self, new: Option<Arc<Variant>>) {
-        let _board = self.proxy.web.board();
+        let _board = self.proxy.web.flights.board();
         let old = variants(&self.proxy, &self.key);
-        if old.generation != self.generation
-            || (new.is_none() && old.is_unshareable && old.list.is_empty())
-        {
+        if self.read.is_spoilt() || (new.is_none() && old.is_unshareable && old.list.is_empty()) {
             return;
         }
         let is_outdated = |variant: &Variant| {
@@ -209,7 +206,7 @@ impl Landing {
         let keep = Keep::of(new.as_ref().is_some_and(|variant| !variant.stays_here), false);
         let variants = Variants {
             is_unshareable: new.is_none(),
-            generation: old.generation,
+
             cleared: old.cleared,
             list: new.into_iter().chain(kept).take(MAX_VARIANTS).collect(),
         };
@@ -225,7 +222,13 @@ impl Landing {
             links::local_target(reference?, target, &self.proxy.config.upstream)
         });
         for target in named.chain([target.to_owned()]) {
-            self.proxy.invalidate(&[KEY_PREFIX, &target].concat(), &self.call.account);
+            let key = [KEY_PREFIX, &target].concat();
+            self.proxy.web.forget(&self.proxy, &key);
+            if let Some(cluster) =
+                self.proxy.cluster.as_ref().filter(|_| !is_secret(&key, &self.call.account))
+            {
+                cluster.note_write(&key);
+            }
         }
     }
 

@@ -2,34 +2,52 @@
 //! fetch where the answer can be shared, and let everything else flow through.
 
 mod fetch;
+mod hit;
+mod reads;
 mod respond;
 mod secrecy;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{self, HeaderMap};
-use http::{Method, Response};
+use http::{HeaderMap, Method, Response};
 use tokio::time::Instant;
 
-pub use self::fetch::Landed;
+use self::fetch::Landed;
+pub use self::hit::begin;
+use self::reads::{Read, Reads};
 use self::respond::Served;
-use super::directives::Directives;
+
 use super::problem::Problem;
 use super::visit::Visit;
-use super::{Ask, Begun, Content, Proxy, Upload};
-use crate::cache::{Item, Variant, Variants};
-use crate::config::Rule;
-use crate::http::credentials::{self, Credentials};
+use super::{Content, Proxy, Upload};
+use crate::cache::{Item, Keep, Variant, Variants};
+
 use crate::http::policy::{self, Standing};
 use crate::http::{conditional, vary};
-use crate::marketdata::endpoint::Endpoint;
+
 use crate::observe::usage::Outcome;
+use crate::upstream::flights::Flights;
 use crate::upstream::{Fault, Replay};
-use crate::wire;
 
 /// What the key of a URL's responses starts with.
 pub const KEY_PREFIX: &str = "* ";
+
+#[derive(Default)]
+pub struct Web {
+    pub flights: Flights<Landed>,
+    pub reads: Reads,
+}
+
+impl Web {
+    /// Drops a URL's responses after a write to it, and those still on their way.
+    pub fn forget(&self, proxy: &Proxy, key: &str) {
+        let _board = self.flights.board();
+        self.reads.spoil(key);
+        let emptied = Variants { cleared: proxy.clock.now(), ..Variants::default() };
+        proxy.cache.insert(key, Item::Variants(Arc::new(emptied)), Keep::InMemory);
+    }
+}
 
 /// A request that memory alone could not answer.
 pub struct Pending {
@@ -50,106 +68,6 @@ pub struct Pending {
     context: policy::Context,
     cost: i64,
     door: respond::Entrance,
-}
-
-pub fn begin(proxy: &Arc<Proxy>, ask: Ask<'_>, credentials: &Credentials<'_>) -> Begun {
-    let (settings, now, directives) =
-        (proxy.settings(), proxy.clock.now(), Directives::of(ask.headers));
-    let join = |parts: [&str; 3]| {
-        [parts[0], parts[1], if parts[2].is_empty() { "" } else { "?" }, parts[2]].concat()
-    };
-    let key = join([KEY_PREFIX, ask.path, &credentials.query]);
-    let is_signed = credentials.token.as_ref().is_some_and(|token| {
-        ask.caller.account.token.as_ref().is_some_and(|own| own.matches(token))
-    });
-    let is_masked = !is_signed || Arc::ptr_eq(&ask.caller.account, &settings.lent);
-    // What was stored unmasked stays apart, should a reload make its token the one that is lent.
-    let owner =
-        [&*ask.caller.account.id, if is_masked { "" } else { "+" }, &credentials.others].concat();
-    let rule = Rule::for_path(&settings.rules, ask.path);
-    let cost = rule.map_or(1, |rule| rule.cost);
-    let door = || respond::Entrance::of(&ask, is_signed, credentials);
-
-    let is_read = is_read(ask.method, ask.headers);
-    let variant = is_read.then(|| select(&variants(proxy, &key), &owner, ask.headers)).flatten();
-    let standing = variant
-        .as_ref()
-        .map(|variant| variant.policy.standing(now, &directives.demands(&ask.caller.consumer)));
-    let hit = variant.filter(|_| standing != Some(Standing::Revalidate)).map(|variant| {
-        let outcome = if standing == Some(Standing::Fresh) { Outcome::Hit } else { Outcome::Stale };
-        let request = respond::Request {
-            caller: &ask.caller,
-            method: ask.method,
-            headers: ask.headers,
-            target: &key[KEY_PREFIX.len()..],
-            door: &door,
-        };
-        respond::stored(
-            proxy,
-            &request,
-            &variant,
-            Served { outcome, cost: 0, price: cost, from_upstream: None },
-        )
-    });
-    if standing != Some(Standing::ServeAndRevalidate)
-        && let Some(response) = hit
-    {
-        return Begun::Answered(response);
-    }
-
-    let mut headers = ask.headers.clone();
-    wire::drop_hop_by_hop(&mut headers);
-    [header::HOST, header::EXPECT].iter().for_each(|name| drop(headers.remove(name)));
-    let query = if is_signed {
-        ask.query.to_owned()
-    } else {
-        let (key, upstream) = (credentials.token.as_deref(), &proxy.config.upstream);
-        credentials::strip(&mut headers, key, upstream);
-        credentials::strip_query(ask.query, key, upstream)
-    };
-    let context = policy::Context {
-        has_credential: ask.caller.account.token.is_some() || !credentials.others.is_empty(),
-        rule_max_age: rule.and_then(|rule| rule.max_age),
-        longest_heuristic: settings.lifetimes.heuristic,
-        stale_if_error: rule
-            .and_then(|rule| rule.stale_if_error)
-            .unwrap_or(settings.lifetimes.stale_if_error),
-        is_stale_by_rule: rule.is_some_and(|rule| rule.stale_if_error.is_some()),
-    };
-    let (door, target) = (door(), join(["", ask.path, &query]));
-    let visit = Visit::new(
-        proxy,
-        &ask.caller,
-        ask.caller.account.clone(),
-        Endpoint::Other,
-        directives,
-        headers,
-    );
-    let mut pending = Pending {
-        visit,
-        method: ask.method.clone(),
-        target,
-        key,
-        owner,
-        is_read,
-        is_signed,
-        is_masked,
-        context,
-        cost,
-        door,
-    };
-    let Some(response) = hit else { return Begun::Pending(Box::new(super::Pending::Web(pending))) };
-    pending.method = Method::GET;
-    pending.revalidate(proxy);
-    Begun::Answered(response)
-}
-
-fn is_read(method: &Method, headers: &HeaderMap) -> bool {
-    let has_body = headers.contains_key(header::TRANSFER_ENCODING)
-        || headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0");
-    matches!(*method, Method::GET | Method::HEAD)
-        && !has_body
-        && !conditional::REMOTE.iter().any(|name| headers.contains_key(name))
 }
 
 fn variants(proxy: &Proxy, key: &str) -> Arc<Variants> {
@@ -264,15 +182,16 @@ impl Pending {
     }
 
     /// A fetch from before a write must not answer a read from after it.
-    fn flight(&self, variants: &Variants) -> String {
-        format!("{} {} {}", self.owner, variants.generation, self.key)
+    fn flight(&self, read: &Read) -> String {
+        format!("{} {} {}", self.owner, read.era, self.key)
     }
 
     /// Checks a stale response in the background. However many are served it, one task waits.
     fn revalidate(self, proxy: &Arc<Proxy>) {
-        let mut board = proxy.web.board();
+        let mut board = proxy.web.flights.board();
         let variants = variants(proxy, &self.key);
-        let flight = self.flight(&variants);
+        let read = proxy.web.reads.begin(&self.key);
+        let flight = self.flight(&read);
         if board.find(&flight).is_some() {
             return;
         }
@@ -303,23 +222,31 @@ impl Pending {
             && !super::replicas::is_secret(&self.key, &visit.caller.account)
             && !variants(proxy, &self.key).is_unshareable;
         let _claims = if may_be_shared {
-            proxy.ask_replicas(&self.key, Default::default(), demands.oldest, is_good).await.1
+            // The other's call may be a long poll that serves nobody else, so time is kept for our own.
+            let asking =
+                proxy.ask_replicas(visit, [&self.key, &self.owner], Default::default(), is_good);
+            tokio::time::timeout(proxy.upstream.retry.wait_budget / 4, asking).await.ok()
         } else {
-            Default::default()
+            None
         };
         loop {
             let seat = {
-                let mut board = proxy.web.board();
+                let mut board = proxy.web.flights.board();
                 let variants = variants(proxy, &self.key);
                 let known = select(&variants, &self.owner, &visit.headers);
                 if let Some(variant) = known.clone().filter(|variant| is_fresh(variant)) {
-                    return Ok(Resolved::Stored { variant, outcome: Outcome::Hit, landed: None });
+                    return Ok(Resolved::Stored {
+                        variant,
+                        outcome: visit.outcome(),
+                        landed: None,
+                    });
                 }
                 // With nothing stored, the caller's own conditions go upstream, and may save a credit.
                 let is_own_affair = known.is_none()
                     && conditional::LOCAL.iter().any(|name| visit.headers.contains_key(name));
+                let read = proxy.web.reads.begin(&self.key);
                 let flight =
-                    (!is_own_affair && !variants.is_unshareable).then(|| self.flight(&variants));
+                    (!is_own_affair && !variants.is_unshareable).then(|| self.flight(&read));
                 match flight
                     .as_ref()
                     .filter(|_| may_join)
@@ -378,7 +305,8 @@ impl Pending {
         let is_repeatable = self.method.is_idempotent()
             || self.visit.headers.get("idempotency-key").is_some_and(|key| !key.is_empty());
         let replay = if is_repeatable { Replay::Safe } else { Replay::OnlyIfRefused };
-        let seat = self.launch(proxy, &mut proxy.web.board(), None, replay, None, upload)?;
+        let seat =
+            self.launch(proxy, &mut proxy.web.flights.board(), None, replay, None, upload)?;
         self.visit.wait(&seat).await.map(Resolved::Relayed).map_err(|fault| match fault {
             Fault::Abandoned => Problem::request(
                 http::StatusCode::BAD_REQUEST,

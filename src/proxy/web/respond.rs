@@ -119,7 +119,7 @@ pub fn relayed(
 }
 
 pub fn problem(request: &Request<'_>, problem: Problem) -> Response<Bytes> {
-    let outcome = if problem.is_refusal() { Outcome::Refused } else { Outcome::Error };
+    let outcome = problem.outcome();
     request.caller.consumer.tally(Endpoint::Other).answered(outcome, 0);
     problem.into_response()
 }
@@ -152,13 +152,5 @@ fn finish(
         headers.insert(TRUE_REMAINING, balance.remaining.into());
     }
     consumer.tally(Endpoint::Other).answered(served.outcome, served.price - served.cost);
-    let path = || account.scrub(request.target.split('?').next().unwrap_or_default());
-    tracing::debug!(
-        result = served.outcome.label(),
-        status = status.as_u16(),
-        cost = served.cost,
-        consumer = consumer.name(),
-        "{}",
-        path()
-    );
+    request.caller.log(request.target, served.outcome, status.as_u16(), served.cost);
 }
