@@ -13,6 +13,7 @@ pub mod http;
 pub mod marketdata;
 pub mod observe;
 pub mod offload;
+mod pool;
 pub mod proxy;
 pub mod secret;
 pub mod server;

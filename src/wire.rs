@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::Bytes;
-use http::header::{self, HeaderMap, HeaderName};
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
 use crate::clock::Moment;
 
@@ -37,6 +37,19 @@ fn split_unquoted(line: &str) -> impl Iterator<Item = &str> {
         escaped = quoted && c == '\\' && !escaped;
         c == ',' && !quoted
     })
+}
+
+/// A received value is a slice of the connection's buffer, and would keep all of that alive.
+pub fn copy_of(value: &HeaderValue) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(value.as_bytes()).ok()
+}
+
+pub fn copy_all(headers: &HeaderMap) -> HeaderMap {
+    let mut copy = HeaderMap::with_capacity(headers.len());
+    for (name, value) in headers {
+        copy_of(value).map(|value| copy.append(name, value));
+    }
+    copy
 }
 
 /// The query less every `name` parameter, and the value of the last one.

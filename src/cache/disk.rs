@@ -1,12 +1,12 @@
 //! The store, kept off the request path. Writes are batched by a thread of their own, and any
 //! trouble with the disk costs a warning and refetches, never an answer.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use parking_lot::{Condvar, Mutex};
 
 use super::filter::Filter;

@@ -3,10 +3,11 @@
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{HeaderName, HeaderValue, StatusCode};
 
 use serde::{Deserialize, Serialize};
 
+use super::Headers;
 use crate::clock::Moment;
 use crate::http::policy::Policy;
 use crate::marketdata::freshness::{Life, Stamp, Stamps};
@@ -16,8 +17,7 @@ use crate::wire;
 
 /// What an entry costs beside its key and contents: the cache's own nodes and the allocator's slack.
 const OVERHEAD: usize = 600;
-/// A header's slot and allocations, and a response's own.
-const PER_HEADER: usize = 200;
+
 const PER_RESPONSE: usize = 400;
 /// The longest that a list grows by taking in another replica's.
 const MOST_LISTED: usize = 64;
@@ -45,7 +45,7 @@ pub enum Item {
 #[serde(try_from = "Written")]
 pub struct Stored {
     pub status: StatusCode,
-    pub headers: HeaderMap,
+    pub headers: Headers,
     pub body: Bytes,
     pub gzip: Option<Bytes>,
     /// Empty if it must never be served a second time.
@@ -96,7 +96,7 @@ impl Serialize for Stored {
     fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let headers = self
             .headers
-            .iter()
+            .all()
             .map(|(name, value)| (name.to_string(), Bytes::copy_from_slice(value.as_bytes())))
             .collect();
         let (body, stamps) = (
@@ -125,9 +125,11 @@ impl TryFrom<Written> for Stored {
         let header = |(name, value): (String, Bytes)| {
             Ok((HeaderName::try_from(name)?, HeaderValue::from_maybe_shared(value)?))
         };
+        let headers =
+            headers.into_iter().map(header).collect::<Result<http::HeaderMap, Self::Error>>()?;
         Ok(Self {
             status: StatusCode::from_u16(status)?,
-            headers: headers.into_iter().map(header).collect::<Result<_, Self::Error>>()?,
+            headers: if stamps.is_empty() { headers.into() } else { Headers::pooled(headers) },
             gzip: packed.then(|| body.clone()),
             body: if packed { wire::gunzip(&body, u32::MAX.into())? } else { body },
             stamps: stamps.into_iter().collect(),
@@ -139,11 +141,9 @@ impl TryFrom<Written> for Stored {
 
 impl Stored {
     fn weight(&self) -> usize {
-        let headers =
-            self.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + PER_HEADER);
         self.body.len()
             + self.gzip.as_ref().map_or(0, Bytes::len)
-            + headers.sum::<usize>()
+            + self.headers.weight()
             + PER_RESPONSE
     }
 }
@@ -156,11 +156,7 @@ impl Item {
                 Self::Variants(variants) => {
                     variants.list.iter().map(|variant| OVERHEAD + variant.stored.weight()).sum()
                 }
-                // A layout is shared by the pieces of one answer, but one piece may outlive the rest.
-                Self::Piece(piece) => piece
-                    .rows
-                    .as_ref()
-                    .map_or(0, |rows| rows.bytes() + rows.layout.names.len() * 56),
+                Self::Piece(piece) => piece.rows.as_ref().map_or(0, Table::bytes),
                 Self::Table(table, _) => table.bytes(),
                 Self::Index(keys) => keys.iter().map(|key| key.len() + 32).sum(),
                 Self::Opaque(_) => 0,

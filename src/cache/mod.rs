@@ -3,6 +3,7 @@
 
 mod disk;
 mod filter;
+mod headers;
 mod item;
 mod store;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 use moka::policy::EvictionPolicy;
 
 use self::disk::Disk;
+pub use self::headers::Headers;
 pub use self::item::{Item, Stored, Variant, Variants};
 pub use self::store::{FILE_NAME, StoreError, VERSION as FORMAT};
 use crate::clock::Moment;

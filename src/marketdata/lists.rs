@@ -1,7 +1,6 @@
 //! Lists by symbol: quotes, prices and bulk candles, bought and stored one row at a time.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use foldhash::{HashMap, HashSet};
 
 use super::calendar::Calendar;
 use super::endpoint::Endpoint;
@@ -28,7 +27,7 @@ impl List {
             return None;
         }
         // What the upstream makes of duplicates and lower case is not known.
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         let tidy = query
             .symbols()
             .all(|symbol| !symbol.contains(char::is_lowercase) && seen.insert(symbol));
@@ -57,12 +56,12 @@ impl List {
         calendar: &Calendar,
     ) -> Option<Vec<Piece>> {
         let mut rows = match (delivery.table, order.parts.as_slice()) {
-            (None, _) => HashMap::new(),
+            (None, _) => HashMap::default(),
             (Some(table), [only])
                 if query.endpoint == Endpoint::BulkCandles && table.column(&SYMBOL).is_none() =>
             {
                 let symbol = self.symbols[*only].as_str();
-                HashMap::from([(symbol, with_symbol(table, symbol)?)])
+                HashMap::from_iter([(symbol, with_symbol(table, symbol)?)])
             }
             (Some(table), _) => by_symbol(table)?,
         };
@@ -107,5 +106,5 @@ fn with_symbol(table: &Table, symbol: &str) -> Option<Table> {
     let cells = (0..layout.names.len()).map(|column| table.cell(column, 0));
     layout.names.insert(0, SYMBOL[0].to_owned());
     (table.rows() == 1)
-        .then(|| Table::of_row(Arc::new(layout), [name.as_str()].into_iter().chain(cells)))
+        .then(|| Table::of_row(layout.shared(), [name.as_str()].into_iter().chain(cells)))
 }

@@ -24,6 +24,8 @@ pub struct Query {
     key: String,
     path_at: usize,
     parameters_at: usize,
+    /// Where in the key each parameter starts, has its `=`, and ends.
+    spans: SmallVec<[[u32; 3]; 4]>,
 }
 
 type Parameters<'a> = SmallVec<[(Cow<'a, str>, Cow<'a, str>); 8]>;
@@ -69,13 +71,23 @@ impl Query {
                 }
             }
         }
-        Self {
-            endpoint: route.endpoint,
-            understood: parameters.is_some(),
-            key,
-            path_at,
-            parameters_at,
+        Self::new(route.endpoint, parameters.is_some(), key, path_at, parameters_at)
+    }
+
+    fn new(
+        endpoint: Endpoint,
+        understood: bool,
+        key: String,
+        path_at: usize,
+        parameters_at: usize,
+    ) -> Self {
+        let (mut spans, mut start) = (SmallVec::new(), parameters_at);
+        for pair in key.as_bytes()[parameters_at..].split(|byte| *byte == b'&') {
+            let (equals, end) = (pair.iter().position(|byte| *byte == b'='), start + pair.len());
+            spans.extend(equals.map(|at| [start, start + at, end].map(|at| at as u32)));
+            start = end + 1;
         }
+        Self { endpoint, understood, key, path_at, parameters_at, spans }
     }
 
     /// The request that a key, or the key of something stored beside its answer, was made from.
@@ -84,7 +96,7 @@ impl Query {
         let (path_at, parameters_at) = (key.find(' ')? + 1, key.find('?')? + 1);
         let endpoint = Route::of(key.get(path_at..parameters_at - 1)?).endpoint;
         let understood = !key[..path_at].contains(AS_IT_CAME);
-        Some(Self { endpoint, understood, key: key.to_owned(), path_at, parameters_at })
+        Some(Self::new(endpoint, understood, key.to_owned(), path_at, parameters_at))
     }
 
     pub fn key(&self) -> &str {
@@ -93,7 +105,8 @@ impl Query {
 
     /// The key less these parameters: what a family of related requests has in common.
     pub fn key_without(&self, names: &[&str]) -> String {
-        let mut key = self.key[..self.parameters_at].to_owned();
+        let mut key = String::with_capacity(self.key.len() + 2);
+        key.push_str(&self.key[..self.parameters_at]);
         for (name, value) in self.parameters().filter(|(name, _)| !names.contains(name)) {
             key.extend([name, "=", value, "&"]);
         }
@@ -111,7 +124,10 @@ impl Query {
 
     /// Decoded if the request is understood, else as they came.
     pub fn parameters(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.key[self.parameters_at..].split('&').filter_map(|pair| pair.split_once('='))
+        self.spans.iter().map(|span| {
+            let [start, equals, end] = span.map(|at| at as usize);
+            (&self.key[start..equals], &self.key[equals + 1..end])
+        })
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {

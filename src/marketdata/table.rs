@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::shape::Format;
+use crate::pool::Pool;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
@@ -31,6 +32,7 @@ pub enum Syntax {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Table {
+    #[serde(deserialize_with = "shared_layout")]
     pub layout: Arc<Layout>,
     rows: usize,
     cells: Cells,
@@ -41,6 +43,17 @@ pub struct Table {
 struct Cells {
     text: String,
     ends: Vec<u32>,
+}
+
+impl Layout {
+    pub fn shared(self) -> Arc<Self> {
+        static LAYOUTS: Pool<Layout> = Pool::new();
+        LAYOUTS.share(self)
+    }
+}
+
+fn shared_layout<'de, D: Deserializer<'de>>(input: D) -> Result<Arc<Layout>, D::Error> {
+    Layout::deserialize(input).map(Layout::shared)
 }
 
 impl Cells {
@@ -79,8 +92,8 @@ impl Table {
         };
         let distinct = names.len() <= 256
             && names.iter().enumerate().all(|(n, name)| !names[..n].contains(name));
-        let layout = Arc::new(Layout { content_type: content_type.to_owned(), syntax, names });
-        (distinct && !cells.ends.is_empty()).then(|| Self::compact(layout, cells))
+        let layout = Layout { content_type: content_type.to_owned(), syntax, names };
+        (distinct && !cells.ends.is_empty()).then(|| Self::compact(layout.shared(), cells))
     }
 
     /// One row, from cells already written in the layout's syntax.

@@ -178,7 +178,7 @@ impl Problem {
     pub fn into_response(self) -> http::Response<Bytes> {
         let Stored { status, headers, body, .. } = self.into_stored();
         let mut response = http::Response::new(body);
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        (*response.status_mut(), *response.headers_mut()) = (status, headers.to_map(0));
         response
     }
 
@@ -205,7 +205,7 @@ impl Problem {
             serde_json::json!({"s": "error", "errmsg": format!("rationd: {}", self.message)});
         Stored {
             status: self.status,
-            headers,
+            headers: headers.into(),
             body: Bytes::from(body.to_string()),
             ..Stored::default()
         }

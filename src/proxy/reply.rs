@@ -61,10 +61,7 @@ impl Reply {
     }
 
     fn headers(&self, circumstances: &Circumstances, age: Option<u64>, packed: bool) -> HeaderMap {
-        let mut headers = HeaderMap::with_capacity(self.stored.headers.len() + 8);
-        for (name, value) in &self.stored.headers {
-            headers.append(name, value.clone());
-        }
+        let mut headers = self.stored.headers.to_map(7);
         let (limit, remaining, reset) =
             circumstances.balance.map_or((0, 0, 0), |it| (it.limit, it.remaining, it.window));
         // An SDK that sees 0 stops sending, even what could be answered for free.

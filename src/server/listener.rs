@@ -26,6 +26,8 @@ const DRAIN_SWEEP: Duration = Duration::from_millis(20);
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
+    // On Linux each connection inherits this.
+    socket.set_nodelay(true)?;
     // Loopback has no congestion, and an algorithm that paces and models it only costs time.
     #[cfg(target_os = "linux")]
     if address.ip().is_loopback() {
@@ -116,6 +118,7 @@ impl Connections {
             return turn_away(stream, self.max);
         }
         let rules = &self.server.proxy.config.server;
+        #[cfg(not(target_os = "linux"))]
         let _ = stream.set_nodelay(true);
         let bound = rules.listen.ip();
         let local = if bound.is_unspecified() {

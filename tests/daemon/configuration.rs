@@ -186,3 +186,12 @@ async fn what_would_be_misread_is_not_passed_over() {
         "{output}"
     );
 }
+
+#[tokio::test]
+async fn each_unreadable_ca_file_is_named() {
+    let toml = "fallback.providers = ['yahoo']\nfallback.yahoo.ca_file = 'no'\ncluster.url = 'rediss://localhost:1'\ncluster.ca_file = 'no'\nupstream.ca_file = 'no'";
+    let (passed, output) = check(toml, "", &[], &[]).await;
+    let named =
+        ["fallback.yahoo.ca_file", "upstream.ca_file", "cluster cannot be set up: its ca_file"];
+    assert!(!passed && named.iter().all(|words| output.contains(words)), "{output}");
+}

@@ -2,6 +2,7 @@
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
+use crate::cache::Headers;
 use crate::upstream::{Account, signals};
 use crate::wire;
 
@@ -21,8 +22,8 @@ pub fn for_upstream(received: &HeaderMap) -> HeaderMap {
     headers
 }
 
-/// The headers worth storing. Each is copied, as it is otherwise a slice that pins a whole buffer.
-pub fn for_callers(received: &HeaderMap, account: &Account, has_gzip: bool) -> HeaderMap {
+/// The headers worth storing.
+pub fn for_callers(received: &HeaderMap, account: &Account, has_gzip: bool) -> Headers {
     const REPLACED: [HeaderName; 10] = [
         header::CONTENT_LENGTH,
         header::DATE,
@@ -36,17 +37,20 @@ pub fn for_callers(received: &HeaderMap, account: &Account, has_gzip: bool) -> H
         signals::CONSUMED,
     ];
     let is_kept = |name: &HeaderName| {
-        !REPLACED.contains(name) && !name.as_str().starts_with("access-control-")
+        // The last three are about the vendor's own host, and would differ in every answer.
+        !REPLACED.contains(name)
+            && !name.as_str().starts_with("access-control-")
+            && !matches!(name.as_str(), "report-to" | "nel" | "server-timing")
     };
     let mut headers = HeaderMap::with_capacity(received.len().saturating_sub(4));
     for (name, value) in received.iter().filter(|(name, _)| is_kept(name)) {
-        let copy = match value.to_str() {
-            Ok(text) if name == header::LOCATION => HeaderValue::try_from(&*account.scrub(text)),
-            _ => HeaderValue::from_bytes(value.as_bytes()),
+        let value = match value.to_str() {
+            Ok(text) if name == header::LOCATION => {
+                HeaderValue::try_from(&*account.scrub(text)).ok()
+            }
+            _ => Some(value.clone()),
         };
-        if let Ok(copy) = copy {
-            headers.append(name, copy);
-        }
+        value.map(|value| headers.append(name, value));
     }
     if has_gzip
         && !wire::items(&headers, header::VARY)
@@ -54,5 +58,5 @@ pub fn for_callers(received: &HeaderMap, account: &Account, has_gzip: bool) -> H
     {
         headers.append(header::VARY, HeaderValue::from_static("Accept-Encoding"));
     }
-    headers
+    Headers::pooled(headers)
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{HeaderMap, HeaderValue, StatusCode, header};
+use http::{HeaderValue, StatusCode, header};
 
 use super::Job;
 use super::landing::{Cargo, Landed};
-use crate::cache::{Item, Keep, Stored};
+use crate::cache::{Headers, Item, Keep, Stored};
 use crate::offload::off_thread_if_heavy;
 
 use crate::cluster::{Claims, Consulted, Wanted};
@@ -302,7 +302,7 @@ impl Job<'_> {
         &self,
         plan: &Arc<Plan>,
         held: Held,
-        headers: Option<HeaderMap>,
+        headers: Option<Headers>,
     ) -> Option<Arc<Stored>> {
         let pieces: Vec<Arc<Piece>> = held.into_iter().collect::<Option<_>>()?;
         let stamps = plan.stamps(
@@ -332,11 +332,11 @@ pub fn assemble(
     view: &View,
     runs: &[Rows<'_>],
     status: StatusCode,
-    headers: Option<HeaderMap>,
+    headers: Option<Headers>,
     stamps: Stamps,
 ) -> Option<Arc<Stored>> {
     let body = Bytes::from(view.render(runs)?.into_boxed_slice());
-    let mut headers = headers.unwrap_or_default();
+    let mut headers = headers.map(|headers| headers.to_map(0)).unwrap_or_default();
     headers.insert(
         header::CONTENT_TYPE,
         HeaderValue::try_from(&runs.first()?.0.layout.content_type).ok()?,
@@ -344,7 +344,7 @@ pub fn assemble(
     let rows = runs.iter().map(|(_, rows)| rows.len()).sum();
     Some(Arc::new(Stored {
         status,
-        headers,
+        headers: Headers::pooled(headers),
         body,
         stamps,
         cost: cost::for_rows(query, rows),

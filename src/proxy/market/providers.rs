@@ -157,7 +157,7 @@ impl Job<'_> {
                 &view,
                 &runs,
                 StatusCode::NON_AUTHORITATIVE_INFORMATION,
-                Some(headers),
+                Some(headers.into()),
                 stamps,
             )?,
             outcome,

@@ -113,5 +113,5 @@ fn json(body: Bytes) -> Arc<Stored> {
         header::CONTENT_TYPE,
         HeaderValue::from_static("application/json"),
     )]);
-    Arc::new(Stored { headers, body, ..Stored::default() })
+    Arc::new(Stored { headers: headers.into(), body, ..Stored::default() })
 }

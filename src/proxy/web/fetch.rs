@@ -152,11 +152,7 @@ impl Landing {
 
     fn store(&self, answer: &Answer, context: &policy::Context) -> Option<Arc<Variant>> {
         let received = self.proxy.clock.now();
-        // Each value is copied, as it is otherwise a slice that pins a whole buffer.
-        let mut headers = HeaderMap::with_capacity(answer.headers.len() + 1);
-        for (name, value) in &answer.headers {
-            headers.append(name, HeaderValue::from_bytes(value.as_bytes()).ok()?);
-        }
+        let mut headers = wire::copy_all(&answer.headers);
         if !headers.contains_key(header::DATE) {
             headers.insert(header::DATE, HeaderValue::try_from(wire::date_text(received)).ok()?);
         }
@@ -177,7 +173,7 @@ impl Landing {
         }
         let variant = policy.or(confirmed.map(|old| old.policy)).map(|policy| {
             let (owner, selector) = (self.owner.clone(), vary::selector(&headers, &self.request));
-            let stored = Stored { status, headers, body, ..Stored::default() };
+            let stored = Stored { status, headers: headers.into(), body, ..Stored::default() };
             let stays_here = self.holds_token(&stored)
                 || stored.headers.contains_key(header::SET_COOKIE)
                 || is_secret(&self.key, &self.call.account);

@@ -66,10 +66,7 @@ pub fn stored(
     let mut response = Response::new(stored.body.clone());
     *response.status_mut() = stored.status;
     let headers = response.headers_mut();
-    *headers = HeaderMap::with_capacity(stored.headers.len() + 3);
-    for (name, value) in &stored.headers {
-        headers.append(name, value.clone());
-    }
+    *headers = stored.headers.to_map(3);
     let mut status = HeaderValue::from_static(cache_status(served.outcome, true));
     match served.from_upstream {
         Some(landed) => {
