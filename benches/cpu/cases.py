@@ -106,6 +106,17 @@ def _range(years: int) -> Case:
     )
 
 
+def _slice() -> Case:
+    first, length = date(2023, 1, 3), timedelta(364)
+    starts = [first + timedelta(start) for start in range(340)]
+    return Case(
+        "A year of minute bars, about 98,000, sliced from days",
+        Load([candles("1", "SPY", start, start + length) for start in starts], connections=4),
+        stock=[candles("1", "SPY", start, start + length) for start in (first, starts[-1])],
+        without=_URL_CACHES,
+    )
+
+
 def _csv(days: int) -> Case:
     return Case("CSV hit", Load([_five_minute_bars(days) + "&format=csv"]))
 
@@ -164,9 +175,11 @@ WIDE: dict[str, Callable[[], Case]] = {
     "connect": lambda: _connections(48),
     "connect-x10": lambda: _connections(480),
     "list": lambda: _list(40),
+    "list-100": lambda: _list(100),
     "list-x10": lambda: _list(400),
     "range": lambda: _range(1),
     "range-x10": lambda: _range(10),
+    "slice": _slice,
     "csv": lambda: _csv(_15_KB),
     "csv-x10": lambda: _csv(_150_KB),
     "gzip": lambda: _gzip(_15_KB),

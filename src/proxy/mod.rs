@@ -9,6 +9,7 @@ mod market;
 mod pace;
 mod problem;
 pub mod purge;
+mod repeat;
 mod replicas;
 mod reply;
 mod report;
@@ -25,8 +26,8 @@ use http::{HeaderMap, Method, Response};
 use self::accounts::Accounts;
 use self::consumers::{Consumer, Consumers};
 
-pub use self::market::hit::{Edition, Repeat};
 pub use self::problem::Problem;
+pub use self::repeat::{Edition, Repeat};
 use self::reply::{Circumstances, Reply};
 use crate::cache::{Cache, Item};
 use crate::clock::{Clock, Moment};
@@ -154,6 +155,13 @@ impl Pending {
 }
 
 impl Settings {
+    /// A reload since `caller` was let in has made new consumers, and may have shut it out.
+    fn is_current(&self, caller: &Caller) -> bool {
+        self.consumers
+            .get(caller.consumer.name())
+            .is_some_and(|it| Arc::ptr_eq(it, &caller.consumer))
+    }
+
     fn new(config: &Config, accounts: &Accounts, earlier: Option<&Self>) -> Self {
         Self {
             lent: config

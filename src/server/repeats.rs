@@ -9,10 +9,11 @@ use std::io::Write;
 
 use bytes::buf::Chain;
 use bytes::{Buf, Bytes};
-use http::Response;
+use http::{Response, header};
 
 use crate::clock::Moment;
 use crate::proxy::{Edition, Proxy, Repeat};
+use crate::wire;
 
 /// These bound what a connection remembers.
 const REMEMBERED: usize = 4;
@@ -69,7 +70,7 @@ impl Repeats {
     pub fn answer(&mut self, request: &[u8], proxy: &Proxy) -> Option<Reply> {
         let known = self.known.iter_mut().find(|known| known.request == request)?;
         let hit = known.repeat.hit(proxy)?;
-        let (edition, body) = (hit.edition(), hit.body());
+        let (edition, body) = hit.edition_and_body();
         let is_inline = body.len() <= INLINE_BODY;
         let head = match &mut known.head {
             Some((same, head)) if *same == edition => head,
@@ -77,7 +78,7 @@ impl Repeats {
                 &mut slot
                     .insert((
                         edition,
-                        write_head(&hit.into_response(), is_inline, proxy.clock.now()),
+                        write_head(hit.into_response(proxy), is_inline, proxy.clock.now()),
                     ))
                     .1
             }
@@ -86,15 +87,19 @@ impl Repeats {
     }
 }
 
-fn write_head(response: &Response<Bytes>, with_body: bool, now: Moment) -> Bytes {
+fn write_head(mut response: Response<Bytes>, with_body: bool, now: Moment) -> Bytes {
+    let length = response.body().len();
     let mut head = format!("HTTP/1.1 {}\r\n", response.status()).into_bytes();
+    response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
     for (name, value) in response.headers() {
         [name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"]
             .iter()
             .for_each(|part| head.extend_from_slice(part));
     }
-    let date = crate::wire::date_text(now);
-    let _ = write!(head, "content-length: {}\r\ndate: {date}\r\n\r\n", response.body().len());
+    if !response.headers().contains_key(header::DATE) {
+        let _ = write!(head, "date: {}\r\n", wire::date_text(now));
+    }
+    head.extend_from_slice(b"\r\n");
     head.extend_from_slice(if with_body { response.body() } else { &[] });
     head.into_boxed_slice().into()
 }

@@ -33,8 +33,9 @@ pub struct Account {
     pub burn_down: Mutex<BurnDown>,
     ledger: Mutex<Ledger>,
     last_answered: Mutex<Instant>,
-    /// Counts changes to the ledger.
+    /// Counts changes to the ledger: those made here, and those taken in from other replicas.
     revision: AtomicU64,
+    merges: AtomicU64,
     settled: Notify,
     /// Where calls wait for a configured rate or interval: one at a time, and in fair order.
     turnstile: Permits,
@@ -66,6 +67,7 @@ impl Account {
             ledger: Mutex::new(ledger),
             last_answered: Mutex::new(Instant::now()),
             revision: AtomicU64::new(0),
+            merges: AtomicU64::new(0),
             settled: Notify::new(),
             companion: None,
             turnstile: Permits::new(1, link.max_queue),
@@ -86,6 +88,10 @@ impl Account {
         self.revision.load(Relaxed)
     }
 
+    pub fn merges(&self) -> u64 {
+        self.merges.load(Relaxed)
+    }
+
     pub fn load(&self) -> Load {
         let load = self.permits.load();
         Load { queued: load.queued + self.turnstile.load().queued, ..load }
@@ -102,6 +108,7 @@ impl Account {
 
     pub fn merge(&self, theirs: &Ledger, now: Moment) {
         self.ledger.lock().merge(theirs, now);
+        self.merges.fetch_add(1, Relaxed);
         self.settled.notify_waiters();
     }
 

@@ -5,6 +5,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
 use crate::rig::*;
+use crate::web_rig::{FRESH, LENDS, Web, answer};
 
 const LARGE: &str = "/v1/stocks/candles/1/SPY/?from=2025-03-03&to=2026-02-06";
 
@@ -135,4 +136,46 @@ async fn bytes_that_only_look_like_a_repeat_are_not_answered_as_one() {
     line.send("GET /healthz HTTP/1.1\r\nX-Rest: ").await;
     daemon.get("/healthz").await;
     assert_eq!(line.ask(&get(QUOTE)).await.1, b"ok\n");
+}
+
+#[tokio::test]
+async fn a_repeat_in_the_http_profile_gets_what_a_new_connection_gets() {
+    let web = Web::start(LENDS).await;
+    let link = format!("link: <{}/a?page=2>; rel=next", web.origin_url);
+    web.script(move |seen| {
+        let budget = format!(
+            "x-ratelimit-limit: 99\nx-ratelimit-remaining: {}\nx-ratelimit-reset: 900",
+            99 - seen.number
+        );
+        let headers = format!(
+            "{FRESH}\n{link}\n{budget}\netag: \"1\"\nvary: accept\naccess-control-allow-origin: *"
+        );
+        answer(200, &headers, format!("answer {}", seen.number))
+    });
+    let with = |header: &str| get("/a").replace("\r\n\r\n", &format!("\r\n{header}\r\n\r\n"));
+    let requests = [
+        get("/as/app/a"),
+        with("Accept: text/csv"),
+        with("Authorization: ann"),
+        with("Range: bytes=1-3"),
+    ];
+    let mut line = Line::to(&web.daemon).await;
+    for change in 0..6 {
+        match change {
+            1 => web.world.advance(1.0),
+            2 => drop(web.get("/spends-a-credit").await),
+            3 => drop(web.ask("PUT /a", "").await),
+            4 => drop(web.ask("/a", "cache-control: no-cache").await),
+            5 => web.world.advance(60.0),
+            _ => {}
+        }
+        for request in &requests {
+            Line::to(&web.daemon).await.ask(request).await;
+            for _ in 0..3 {
+                let repeated = line.ask(request).await;
+                assert_eq!(repeated, Line::to(&web.daemon).await.ask(request).await, "{change}");
+            }
+        }
+    }
+    assert_eq!(web.daemon.metric("requests_total").await, 6.0 * 4.0 * 7.0 + 3.0);
 }

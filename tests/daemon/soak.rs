@@ -116,6 +116,8 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
     );
     assert_eq!(daemon.metric("credits_remaining").await, stats.remaining as f64);
     assert!(highest <= allowed);
+    // A short run is still filling the cache and each connection's buffers.
+    assert!(length.as_secs() < 600 || fifths[4] * 100 <= fifths[3] * 105);
 }
 
 fn settings(max_age: &str) -> String {

@@ -11,18 +11,16 @@ use crate::marketdata::freshness::Tolerance;
 use crate::marketdata::query::Query;
 use crate::observe::usage::{Outcome, Tally};
 use crate::proxy::reply::{Circumstances, Reply};
-use crate::proxy::{Proxy, Settings};
+use crate::proxy::{Edition, Proxy, Settings};
 use crate::upstream::Account;
 use crate::wire::Gzip;
 
-/// A request that has been let in and understood. It keeps no account or setting alive.
 pub struct Repeat {
     pub query: Query,
     pub tolerance: Tolerance,
     pub gzip: Gzip,
     pub tally: Arc<Tally>,
     pub account: Weak<Account>,
-    pub settings: Weak<Settings>,
 }
 
 pub struct Hit {
@@ -30,26 +28,8 @@ pub struct Hit {
     circumstances: Circumstances,
 }
 
-/// Everything that a hit's headers depend on.
-pub struct Edition {
-    stored: Weak<Stored>,
-    /// The balance, the age and the time, in seconds.
-    figures: [i64; 5],
-}
-
-impl PartialEq for Edition {
-    fn eq(&self, other: &Self) -> bool {
-        self.stored.ptr_eq(&other.stored) && self.figures == other.figures
-    }
-}
-
 impl Repeat {
-    /// `None` if memory has nothing fresh, or if a reload means that the request must be judged anew.
-    pub fn hit(&self, proxy: &Proxy) -> Option<Hit> {
-        let settings = proxy.settings();
-        if Arc::as_ptr(&settings) != self.settings.as_ptr() {
-            return None;
-        }
+    pub fn hit(&self, proxy: &Proxy, settings: &Settings) -> Option<Hit> {
         let (stored, now) = (proxy.cache.response(self.query.key())?, proxy.clock.now());
         if !stored.stamps.are_fresh(now, &self.tolerance)
             || (self.gzip == Gzip::Required && stored.gzip.is_none())
@@ -91,7 +71,7 @@ impl Hit {
         let age =
             self.stored.stamps.oldest().map_or(0, |stamp| Moment(now.0 - stamp.sent.0).seconds());
         Edition {
-            stored: Arc::downgrade(&self.stored),
+            answer: Arc::<Stored>::downgrade(&self.stored),
             figures: [limit, remaining, reset, age, now.seconds()],
         }
     }

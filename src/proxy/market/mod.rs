@@ -3,7 +3,7 @@
 
 mod budget;
 mod headers;
-pub mod hit;
+mod hit;
 mod landing;
 mod pieces;
 mod providers;
@@ -19,10 +19,11 @@ use bytes::Bytes;
 use http::{Method, Response, header};
 use tokio::time::Instant;
 
-use self::hit::Repeat;
+pub use self::hit::{Hit, Repeat};
 use self::landing::Landed;
 use super::directives::Directives;
 use super::problem::Problem;
+use super::repeat::ByProfile;
 use super::reply::{Circumstances, Reply};
 use super::visit::Visit;
 use super::{Ask, Begun, Proxy};
@@ -98,27 +99,19 @@ pub fn begin(proxy: &Proxy, ask: Ask<'_>) -> Begun {
         max_stale: directives.max_stale,
     };
 
-    let (consumer, tally) =
-        (&ask.caller.consumer, ask.caller.consumer.tally(query.endpoint).clone());
-    let repeat = Repeat {
-        query,
-        tolerance,
-        gzip,
-        tally,
-        account: Arc::downgrade(&ask.caller.account),
-        settings: Arc::downgrade(&settings),
-    };
-    // A reload since this caller was let in has made new consumers, and may have shut it out.
-    let is_current = settings
-        .consumers
-        .get(consumer.name())
-        .is_some_and(|current| Arc::ptr_eq(current, consumer));
+    let tally = ask.caller.consumer.tally(query.endpoint).clone();
+    let repeat =
+        Repeat { query, tolerance, gzip, tally, account: Arc::downgrade(&ask.caller.account) };
     if matches!(*ask.method, Method::GET | Method::HEAD)
         && !rules.pace
-        && is_current
-        && let Some(hit) = repeat.hit(proxy)
+        && settings.is_current(&ask.caller)
+        && let Some(hit) = repeat.hit(proxy, &settings)
     {
         ask.caller.log(ask.path, Outcome::Hit, hit.status(), 0);
+        let repeat = super::Repeat {
+            settings: Arc::downgrade(&settings),
+            request: ByProfile::Market(repeat),
+        };
         return Begun::Hit(hit.into_response(), repeat);
     }
     let query = repeat.query;

@@ -6,7 +6,7 @@ use http::Method;
 use http::header::{self, HeaderMap};
 
 use super::respond::{self, Served};
-use super::{KEY_PREFIX, Pending, select, variants};
+use super::{KEY_PREFIX, Pending, Repeat, select, variants};
 use crate::config::Rule;
 use crate::http::conditional;
 use crate::http::credentials::{self, Credentials};
@@ -14,6 +14,7 @@ use crate::http::policy::{self, Standing};
 use crate::marketdata::endpoint::Endpoint;
 use crate::observe::usage::Outcome;
 use crate::proxy::directives::Directives;
+use crate::proxy::repeat::ByProfile;
 use crate::proxy::visit::Visit;
 use crate::proxy::{self, Ask, Begun, Proxy};
 use crate::wire;
@@ -37,11 +38,11 @@ pub fn begin(proxy: &Arc<Proxy>, ask: Ask<'_>, credentials: &Credentials<'_>) ->
     let door = || respond::Entrance::of(&ask, is_signed, credentials);
 
     let is_read = is_read(ask.method, ask.headers);
-    let variant = is_read.then(|| select(&variants(proxy, &key), &owner, ask.headers)).flatten();
-    let standing = variant
-        .as_ref()
-        .map(|variant| variant.policy.standing(now, &directives.demands(&ask.caller.consumer)));
-    let hit = variant.filter(|_| standing != Some(Standing::Revalidate)).map(|variant| {
+    let (among, demands) =
+        (is_read.then(|| variants(proxy, &key)), directives.demands(&ask.caller.consumer));
+    let variant = among.as_ref().and_then(|among| select(among, &owner, ask.headers));
+    let standing = variant.as_ref().map(|variant| variant.policy.standing(now, &demands));
+    let hit = variant.as_ref().filter(|_| standing != Some(Standing::Revalidate)).map(|variant| {
         let outcome = if standing == Some(Standing::Fresh) { Outcome::Hit } else { Outcome::Stale };
         let request = respond::Request {
             caller: &ask.caller,
@@ -53,14 +54,35 @@ pub fn begin(proxy: &Arc<Proxy>, ask: Ask<'_>, credentials: &Credentials<'_>) ->
         respond::stored(
             proxy,
             &request,
-            &variant,
+            variant,
             Served { outcome, cost: 0, price: cost, from_upstream: None },
         )
     });
     if standing != Some(Standing::ServeAndRevalidate)
         && let Some(response) = hit
     {
-        return Begun::Answered(response);
+        let is_plain = standing == Some(Standing::Fresh)
+            && matches!(response.status().as_u16(), 200 | 203)
+            && !conditional::LOCAL.iter().any(|name| ask.headers.contains_key(name))
+            && settings.is_current(&ask.caller);
+        let Some((among, variant)) = among.zip(variant).filter(|_| is_plain) else {
+            return Begun::Answered(response);
+        };
+        let request = ByProfile::Web(Repeat {
+            among: Arc::downgrade(&among),
+            variant: Arc::downgrade(&variant),
+            demands,
+            account: Arc::downgrade(&ask.caller.account),
+            consumer: ask.caller.consumer.clone(),
+            is_lent: ask.caller.is_lent,
+            price: cost,
+            door: respond::has_links(&variant.stored.headers).then(|| Box::new(door())),
+            key,
+        });
+        return Begun::Hit(
+            response,
+            proxy::Repeat { settings: Arc::downgrade(&settings), request },
+        );
     }
 
     let mut headers = ask.headers.clone();

@@ -4,6 +4,7 @@
 mod fetch;
 mod hit;
 mod reads;
+mod repeat;
 mod respond;
 mod secrecy;
 
@@ -16,6 +17,7 @@ use tokio::time::Instant;
 use self::fetch::Landed;
 pub use self::hit::begin;
 use self::reads::{Read, Reads};
+pub use self::repeat::{Hit, Repeat};
 use self::respond::Served;
 
 use super::problem::Problem;

@@ -17,7 +17,7 @@ use crate::upstream::dialects;
 use crate::wire;
 
 /// Where the caller found the daemon, for the links in its answer.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Entrance {
     host: String,
     prefix: String,
@@ -62,6 +62,16 @@ pub fn stored(
     variant: &Variant,
     served: Served<'_>,
 ) -> Response<Bytes> {
+    count(request, &served, variant.stored.status);
+    uncounted(proxy, request, variant, &served)
+}
+
+pub fn uncounted(
+    proxy: &Proxy,
+    request: &Request<'_>,
+    variant: &Variant,
+    served: &Served<'_>,
+) -> Response<Bytes> {
     let (now, stored) = (proxy.clock.now(), &variant.stored);
     let mut response = Response::new(stored.body.clone());
     *response.status_mut() = stored.status;
@@ -88,7 +98,7 @@ pub fn stored(
             .with_ledger(|ledger| dialects::restate(headers, now, |name| ledger.budget(name, now)));
     }
     headers.append(CACHE_STATUS, status);
-    finish(proxy, request, headers, &served, stored.status);
+    finish(proxy, request, headers);
     conditional::apply(request.method, request.headers, &mut response);
     response
 }
@@ -111,7 +121,8 @@ pub fn relayed(
     response
         .headers_mut()
         .append(CACHE_STATUS, HeaderValue::from_static(cache_status(served.outcome, false)));
-    finish(proxy, request, response.headers_mut(), &Served { price: 0, ..served }, landed.status);
+    finish(proxy, request, response.headers_mut());
+    count(request, &Served { price: 0, ..served }, landed.status);
     response
 }
 
@@ -121,18 +132,15 @@ pub fn problem(request: &Request<'_>, problem: Problem) -> Response<Bytes> {
     problem.into_response()
 }
 
-fn finish(
-    proxy: &Proxy,
-    request: &Request<'_>,
-    headers: &mut HeaderMap,
-    served: &Served<'_>,
-    status: http::StatusCode,
-) {
-    let Caller { account, consumer, is_lent } = request.caller;
-    if [header::LINK, header::LOCATION, header::CONTENT_LOCATION]
+pub fn has_links(headers: &HeaderMap) -> bool {
+    [header::LINK, header::LOCATION, header::CONTENT_LOCATION]
         .iter()
         .any(|name| headers.contains_key(name))
-    {
+}
+
+fn finish(proxy: &Proxy, request: &Request<'_>, headers: &mut HeaderMap) {
+    let Caller { account, is_lent, .. } = request.caller;
+    if has_links(headers) {
         let Entrance { host, prefix, credential } = &(request.door)();
         links::redirect(
             headers,
@@ -148,6 +156,13 @@ fn finish(
     if let Some(balance) = account.balance(proxy.clock.now()) {
         headers.insert(TRUE_REMAINING, balance.remaining.into());
     }
-    consumer.tally(Endpoint::Other).answered(served.outcome, served.price - served.cost);
+}
+
+fn count(request: &Request<'_>, served: &Served<'_>, status: http::StatusCode) {
+    request
+        .caller
+        .consumer
+        .tally(Endpoint::Other)
+        .answered(served.outcome, served.price - served.cost);
     request.caller.log(request.target, served.outcome, status.as_u16(), served.cost);
 }
