@@ -134,6 +134,9 @@ impl Keeper<'_> {
             members.max(if is_settling { cluster.members.load(Relaxed) } else { 0 }),
             Relaxed,
         );
+        // One that has served without ever reaching Redis cannot know what it missed.
+        let has_missed =
+            has_missed || (self.notices_heard_until.is_none() && self.lost_since.is_some());
         self.notices_heard_until = Some(now);
         let theirs = notices.iter().filter(|notice| !notice.starts_with(&link.member));
         theirs
@@ -174,6 +177,7 @@ impl Keeper<'_> {
                 _ => shares::floor(limit, members),
             };
             account.permits.resize(account.permits.size().clamp(least, share));
+            let _ = account.has_lease.set(());
         }
     }
 }
@@ -218,6 +222,8 @@ async fn renew_one(
     for theirs in ledgers.iter().filter_map(|json| serde_json::from_str::<Ledger>(json).ok()) {
         account.merge(&theirs, cluster.clock.now());
     }
+
+    let _ = account.has_lease.set(());
 
     all.push((link.member.clone(), granted, wanted));
     all.sort();

@@ -4,6 +4,7 @@
 mod items;
 mod leases;
 mod link;
+mod owed;
 mod posts;
 mod shares;
 mod tabs;

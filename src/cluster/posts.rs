@@ -1,15 +1,16 @@
 //! What a replica tells Redis after its caller has an answer: items, released claims and writes.
 //! One task sends them all, so a release never overtakes its item.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::link::{ANNOUNCE, POST};
+use super::owed::Owed;
 use super::{BATCH, Cluster, Notice};
 use crate::cache::Item;
 use crate::clock::Moment;
@@ -18,8 +19,6 @@ use crate::offload::off_thread_if_heavy;
 /// A larger item would hold up Redis for everyone, and stays with the replica that bought it.
 const LARGEST_ITEM: usize = 16 << 20;
 const MAX_UNSENT_BYTES: usize = 64 << 20;
-/// Past this many URLs written while Redis is lost, the others are told to drop every answer.
-const MAX_OWED: usize = 1000;
 const OWED_RETRY: Duration = Duration::from_millis(100);
 
 pub enum Post {
@@ -28,13 +27,6 @@ pub enum Post {
     Write(String, Moment),
     /// Dropped once all before it has been sent.
     Barrier(#[expect(dead_code, reason = "it acts by being dropped")] oneshot::Sender<()>),
-}
-
-/// The writes that the other replicas have not been told of.
-#[derive(Default)]
-struct Owed {
-    writes: HashMap<String, Moment>,
-    has_overflowed: bool,
 }
 
 /// The arguments of the script for one item or release.
@@ -83,31 +75,41 @@ impl Cluster {
             let mut batch = Vec::new();
             tokio::select! {
                 _ = inbox.recv_many(&mut batch, BATCH) => {}
-                () = tokio::time::sleep(OWED_RETRY), if !owed.writes.is_empty() => {}
+                () = tokio::time::sleep(OWED_RETRY), if !owed.is_empty() => {}
             }
-            let _barriers: Vec<_> =
+            let barriers: Vec<_> =
                 batch.extract_if(.., |post| matches!(post, Post::Barrier(_))).collect();
             for post in &batch {
                 if let Post::Write(key, at) = post {
-                    owed.add(key, *at);
+                    owed.add(key.clone(), *at);
                 }
             }
-            if !owed.writes.is_empty() && self.pay(&owed).await.is_some() {
-                owed = Owed::default();
-            }
+            self.pay(&mut owed).await;
             self.send(batch).await;
+            if !barriers.is_empty() && !owed.unsent.is_empty() {
+                tracing::warn!(
+                    "Redis is lost, so the other replicas will not hear of the writes to {} URLs; purge them when it is back",
+                    owed.unsent.len()
+                );
+            }
         }
     }
 
-    async fn pay(&self, owed: &Owed) -> Option<()> {
-        self.link.session()?;
+    async fn pay(&self, owed: &mut Owed) -> Option<()> {
+        let session = self.link.session();
+        owed.review(session.as_ref().map(|session| &*session.id), Instant::now());
+        let session = session.filter(|_| !owed.unsent.is_empty())?;
         if owed.has_overflowed {
             self.remove(|_| true).await?;
-            return self.announce(&Notice::ManyWrites).await;
+            self.announce(&Notice::ManyWrites).await?;
+        } else {
+            let notices = Vec::from_iter(
+                owed.unsent.iter().map(|(key, at)| (Notice::Write(key.clone()), *at)),
+            );
+            self.announce_each(notices.iter().map(|(notice, at)| (notice, *at))).await?;
         }
-        let notices: Vec<_> =
-            owed.writes.iter().map(|(key, at)| (Notice::Write(key.clone()), *at)).collect();
-        self.announce_each(notices.iter().map(|(notice, at)| (notice, *at))).await
+        owed.mark_sent(&session.id, Instant::now());
+        Some(())
     }
 
     async fn announce_each(
@@ -141,16 +143,6 @@ impl Cluster {
             self.link.run::<()>(&session, &script).await;
         }
         self.unsent.fetch_sub(weight, Relaxed);
-    }
-}
-
-impl Owed {
-    fn add(&mut self, key: &str, at: Moment) {
-        if self.writes.len() < MAX_OWED || self.writes.contains_key(key) {
-            self.writes.insert(key.to_owned(), at);
-        } else {
-            self.has_overflowed = true;
-        }
     }
 }
 

@@ -8,7 +8,11 @@ use tokio::sync::oneshot;
 
 use super::Cluster;
 use super::link::{SPEND, Session};
-use crate::upstream::{Call, Fault, WINDOW_SLACK};
+use crate::upstream::{Call, Fault};
+
+/// What the script answers.
+const DONE: u8 = 0;
+const SPENT: u8 = 1;
 
 /// Credits set aside in Redis for one call. Dropping it puts the call's true cost in their place.
 pub struct Tab {
@@ -26,22 +30,21 @@ struct Change {
 impl Cluster {
     pub async fn open_tab(self: &Arc<Self>, call: &Arc<Call>) -> Result<Option<Tab>, Fault> {
         let estimate = call.terms.estimate;
-        let (Some(budget), Some(session), true) =
-            (call.payer.budget, self.link.session(), estimate > 0)
-        else {
-            return Ok(None);
-        };
+        let Some(budget) = call.payer.budget.filter(|_| estimate > 0) else { return Ok(None) };
+        call.account.has_lease.wait().await;
+        let Some(session) = self.link.session() else { return Ok(None) };
         let opening = Change { held: estimate, sent: 0, budget: Some(budget) };
         match self.count(&session, call, opening).await {
-            Some(true) => {
+            Some(DONE) => {
                 let (open, closed) = oneshot::channel();
                 tokio::spawn(self.clone().follow(session, call.clone(), closed));
                 Ok(Some(Tab { _open: open }))
             }
-            Some(false) => Err(Fault::OverBudget {
+            Some(SPENT) => Err(Fault::OverBudget {
                 budget,
                 reset: call.account.with_ledger(|ledger| ledger.reset()),
             }),
+            Some(_only_held) => Err(Fault::BudgetHeld { budget }),
             None => Ok(None),
         }
     }
@@ -75,15 +78,17 @@ impl Cluster {
         tokio::join!(marking, closing);
     }
 
-    /// Says whether the change was made. `None` if Redis is lost, or has been since `session` began.
-    async fn count(&self, session: &Arc<Session>, call: &Call, change: Change) -> Option<bool> {
+    /// `None` if Redis is lost, or has been since `session` began.
+    async fn count(&self, session: &Arc<Session>, call: &Call, change: Change) -> Option<u8> {
         self.link.session().filter(|current| Arc::ptr_eq(current, session))?;
-        let (link, consumer) = (&self.link, &call.payer.lane.name);
+        let (link, consumer, now) = (&self.link, &call.payer.lane.name, self.clock.now());
         let mut script = SPEND.arg(&link.prefix);
         script.arg(format!("{}spent:{}:{consumer}", link.prefix, call.account.id));
         call.account.with_ledger(|ledger| {
-            script.arg(ledger.origin).arg(link.claimant(session));
-            script.arg(ledger.window()).arg(WINDOW_SLACK).arg(change.budget.unwrap_or(-1));
+            // This also ends a window that is over.
+            ledger.balance(now);
+            script.arg(ledger.origin).arg(&link.member).arg(&session.id);
+            script.arg(now.0).arg(ledger.reset().0).arg(change.budget.unwrap_or(-1));
             script.arg(change.held).arg(change.sent);
             script.arg(Vec::from_iter(ledger.spent_by_origin(consumer)));
         });

@@ -155,6 +155,10 @@ impl Problem {
                 ),
                 Some(reset.since(now)),
             ),
+            Fault::BudgetHeld { .. } => Self::limit(
+                format!("consumer {consumer} cannot buy this yet: {fault}"),
+                Some(Duration::from_secs(1)),
+            ),
             Fault::QueueFull { limit } => {
                 let message = format!(
                     "consumer {consumer} already has {limit} requests queued; send fewer at once, or raise upstream.max_queue"

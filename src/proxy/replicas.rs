@@ -2,21 +2,27 @@
 
 use std::sync::Arc;
 
+use percent_encoding::percent_decode_str;
+
 use super::Proxy;
 use super::purge::Purge;
 use super::visit::Visit;
 use crate::cache::Item;
 use crate::clock::Moment;
 use crate::cluster::{Claims, Consulted, Notice, Wanted};
+use crate::config::Profile;
 use crate::http::credentials::may_hold_a_secret;
 use crate::upstream::Account;
 
-/// Whether a URL must stay out of Redis. Some APIs have the token in the path.
-pub(super) fn is_secret(key: &str, account: &Account) -> bool {
-    may_hold_a_secret(key) || account.scrub(key) != key
-}
-
 impl Proxy {
+    /// Whether a URL must stay out of Redis. Some APIs have the token in the path.
+    pub(super) fn is_secret(&self, key: &str, account: &Account) -> bool {
+        let (decoded, settings) = (percent_decode_str(key).decode_utf8_lossy(), self.settings());
+        let has_token =
+            |account: &Account| [key, &decoded].iter().any(|text| account.scrub(text) != *text);
+        may_hold_a_secret(key) || has_token(account) || has_token(&settings.lent)
+    }
+
     /// Keeps this replica in its cluster, if it has one, for as long as the runtime lives.
     pub(super) fn join_cluster(self: &Arc<Self>) {
         let Some(cluster) = self.cluster.clone() else { return };
@@ -28,6 +34,7 @@ impl Proxy {
             };
             let heed = |notice| match notice {
                 Notice::Write(key) => proxy.web.forget(&proxy, &key),
+                Notice::ManyWrites if proxy.config.upstream.profile != Profile::Http => {}
                 Notice::ManyWrites => {
                     purge(Purge { endpoint: Some("/".to_owned()), ..Purge::default() })
                 }

@@ -21,7 +21,6 @@ use crate::clock::Moment;
 
 const MAX_REQUEST_BODY: usize = 16 << 20;
 const GZIP_ABOVE: usize = 256;
-/// The last second that an HTTP date can express.
 
 /// Counts against its account's concurrency limit until dropped.
 pub struct OpenCall {

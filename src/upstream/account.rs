@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
 use super::attempt::Leave;
@@ -30,6 +30,8 @@ pub struct Account {
     /// A second credential that goes with the token, and its header.
     pub companion: Option<(HeaderName, Secret)>,
     pub permits: Permits,
+    /// In a cluster, set once the other replicas' ledgers are in, or cannot be had.
+    pub has_lease: SetOnce<()>,
     pub burn_down: Mutex<BurnDown>,
     ledger: Mutex<Ledger>,
     last_answered: Mutex<Instant>,
@@ -63,6 +65,7 @@ impl Account {
             id: Self::id_of(token.as_ref(), link),
             token,
             permits: Permits::new(link.max_concurrent, link.max_queue),
+            has_lease: SetOnce::new(),
             burn_down: Mutex::default(),
             ledger: Mutex::new(ledger),
             last_answered: Mutex::new(Instant::now()),

@@ -129,12 +129,13 @@ async fn exchange(
     };
     let is_throttled = heed(upstream, call, &parts, &body, &mut signals, started);
     if let Some(kind) = Kind::of(parts.status) {
-        upstream.report(
-            call,
-            if is_throttled { Kind::RateLimit } else { kind },
-            head,
-            &call.excerpt(&readable(&parts.headers, &body)),
-        );
+        let message = match &call.terms.relay {
+            Some(relay) if relay.has_other_secrets => {
+                "the body is not shown, as it may quote a caller's cookie or key".to_owned()
+            }
+            _ => call.excerpt(&readable(&parts.headers, &body)),
+        };
+        upstream.report(call, if is_throttled { Kind::RateLimit } else { kind }, head, &message);
     }
     parts.extensions.insert(Arrival {
         sent,

@@ -70,6 +70,8 @@ pub struct Relay {
     pub may_store: Box<HeadTest>,
     /// The request already has the caller's own credential.
     pub is_signed: bool,
+    /// It has a cookie or some other secret, which an error might quote and we could not mask.
+    pub has_other_secrets: bool,
     pub upload: Option<Arc<Progress>>,
 }
 

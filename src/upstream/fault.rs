@@ -26,6 +26,8 @@ pub enum Fault {
     BreakerOpen { until: Moment },
     #[error("its budget of {budget} credits is used up until {}", reset.new_york_text())]
     OverBudget { budget: i64, reset: Moment },
+    #[error("what is left of its budget of {budget} credits is set aside for calls under way")]
+    BudgetHeld { budget: i64 },
     #[error("every caller left")]
     Abandoned,
 }
@@ -33,7 +35,13 @@ pub enum Fault {
 impl Fault {
     /// Whether it befell the caller who started the call, and says nothing of those who joined it.
     pub fn is_personal(&self) -> bool {
-        matches!(self, Self::Abandoned | Self::QueueFull { .. } | Self::OverBudget { .. })
+        matches!(
+            self,
+            Self::Abandoned
+                | Self::QueueFull { .. }
+                | Self::OverBudget { .. }
+                | Self::BudgetHeld { .. }
+        )
     }
 
     pub fn timed_out(detail: &str) -> Self {

@@ -17,7 +17,7 @@ use crate::config::Rate;
 /// However long a pause is asked for, one call tests it after this.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// A reset given as a countdown reads differently on each replica, by up to this many seconds.
-pub const WINDOW_SLACK: u64 = 2;
+const WINDOW_SLACK: u64 = 2;
 /// The window of consumers' budgets on an API that has none and is given no rate.
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -137,7 +137,7 @@ impl Ledger {
     }
 
     /// Names the current window, alike on every replica to within [`WINDOW_SLACK`].
-    pub fn window(&self) -> i64 {
+    fn window(&self) -> i64 {
         self.budgets.main().map_or(self.own_reset.seconds(), |balance| balance.window)
     }
 
@@ -236,7 +236,9 @@ impl Ledger {
             self.open_window();
         }
         self.roll(now);
-        if theirs.origin != self.origin && theirs.window().abs_diff(self.window()) <= WINDOW_SLACK {
+        let is_current =
+            now < theirs.reset() && theirs.window().abs_diff(self.window()) <= WINDOW_SLACK;
+        if theirs.origin != self.origin && is_current {
             self.elsewhere.insert(theirs.origin, theirs.spent.clone());
         }
         if let Some(pause) = theirs.pause.filter(|pause| {

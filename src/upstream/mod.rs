@@ -38,7 +38,7 @@ pub use self::call::{Answer, Call, Message, Payer, Relay, Terms};
 pub use self::client::{ClientError, install_tls, local_client};
 pub use self::demand::{Demand, Interest, Lane};
 pub use self::fault::Fault;
-pub use self::ledger::{Closed, Ledger, Receipt, WINDOW_SLACK};
+pub use self::ledger::{Closed, Ledger, Receipt};
 pub use self::permits::Load;
 pub use self::verdict::{Cause, Replay};
 use crate::clock::{Clock, Moment};

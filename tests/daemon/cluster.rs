@@ -256,7 +256,9 @@ async fn a_killed_replica_has_spent_what_it_sent_and_not_what_it_queued() {
     let _doomed = join_all((0..10).map(async |n| replicas[0].open_get(&call(n)).await)).await;
     world.until_open(4).await;
     replicas[0].until_metric("queue_length", 6).await;
-    replicas[1].get(&call(10)).await.assert_ours(429, "budget of 10");
+    let refused = replicas[1].get(&call(10)).await;
+    refused.assert_ours(429, "budget of 10");
+    assert_eq!(refused.header("retry-after"), "1");
     replicas.remove(0).stop(Signal::SIGKILL).await;
     world.api.release();
     until_settled(&replicas, 6).await;
@@ -333,4 +335,29 @@ async fn a_replica_that_stops_hands_over_its_ledger_and_a_purge_without_it_reach
     let (worked, output) = run(purge).await;
     assert!(worked && output.contains("Redis and the running replicas are purged"), "{output}");
     until("it is bought again", async || replicas[1].get(HISTORY).await.cost() == cost).await;
+}
+
+#[tokio::test]
+async fn a_spent_budget_stays_spent_for_a_callers_own_token_and_after_a_crash() {
+    let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
+    world.api.add_account("a-callers-own-token", Plan::default());
+    let settings = format!("{}consumers.loop.budget = 3", redis.setting());
+    let mut replicas = replicas(&world, 2, &settings).await;
+    let ask = async |replica: &Daemon, n| {
+        let own = [("authorization", "Bearer a-callers-own-token")];
+        replica.get_with(&format!("/as/loop{}", numbered(n)), &own).await
+    };
+    // The ledger is on disk with one credit spent, and the other two will not get there in time.
+    assert_eq!(ask(&replicas[0], 0).await.status, 203);
+    replicas[0].stop(Signal::SIGTERM).await;
+    let dir = replicas[0].dir.clone();
+    replicas[0] = Daemon::launch(world.command(&dir, &settings)).await;
+    assert_eq!([ask(&replicas[0], 1).await.status, ask(&replicas[0], 2).await.status], [203; 2]);
+    until("Redis has both", async || ask(&replicas[1], 3).await.header("retry-after") != "1").await;
+    replicas[0].stop(Signal::SIGKILL).await;
+    replicas[0] = Daemon::launch(world.command(&dir, &settings)).await;
+    for replica in &replicas {
+        ask(replica, 3).await.assert_ours(429, "budget of 3");
+    }
+    assert_eq!(world.api.stats("a-callers-own-token").billed, 3);
 }

@@ -39,10 +39,19 @@ async fn answers_and_writes_are_shared_but_no_secret_is() {
     world.fail(1, reply(200, &[("cache-control", "max-age=600"), ("set-cookie", "sid=1")], "in"));
     replicas[0].get("/v1/cookie").await;
     assert!(replicas[0].get("/v1/cookie").await.is_hit());
+    let spelt_out = TOKEN.replace('-', "%2d");
+    for (target, header) in [
+        (format!("/v1/{spelt_out}"), ("accept", "*/*")),
+        (format!("/v1/{TOKEN}"), ("authorization", "another")),
+        ("/v1/cookie/echo".to_owned(), ("cookie", "sid=1")),
+    ] {
+        world.fail(1, reply(200, &[("cache-control", "max-age=600")], "sid=1"));
+        assert_eq!(replicas[0].get_with(&target, &[header]).await.status, 200);
+    }
     // Items are posted in order, so this one comes after any of those.
     replicas[0].get(HISTORY).await;
     assert_ne!(replicas[1].get(HISTORY).await.header("cache-status"), "rationd; fwd=miss; stored");
-    for secret in ["*nobody*", &format!("*{TOKEN}*"), "*item:*cookie*"] {
+    for secret in ["*nobody*", "*0123456789*", "*item:*cookie*"] {
         assert_eq!(redis.query::<Vec<String>>(&["KEYS", secret]).await, [""; 0]);
     }
     write(&world, &replicas[0]).await;
@@ -123,4 +132,16 @@ async fn a_budget_holds_though_each_replica_reads_a_countdown_differently() {
     let burst =
         (0..40).map(async |n| replicas[n % 2].get(&format!("/as/loop{}", numbered(n))).await);
     assert_eq!(join_all(burst).await.iter().filter(|reply| reply.status == 200).count(), 10);
+}
+
+#[tokio::test]
+async fn a_short_window_starts_with_a_whole_budget_on_every_replica() {
+    let (world, _redis, replicas) =
+        start(2, "upstream.rate = '100/1s'\nconsumers.loop.budget = 3").await;
+    world.fail_always("/v1/", reply(200, &[], ""));
+    for n in 0..12 {
+        let (replica, target) = (&replicas[n / 3 % 2], format!("/as/loop{}", numbered(n)));
+        until("it is served", async || replica.get(&target).await.status == 200).await;
+        world.advance(if n % 3 == 2 { 1.0 } else { 0.0 });
+    }
 }

@@ -253,3 +253,12 @@ async fn a_link_has_the_callers_own_parameter_and_nobody_elses() {
     }
     assert_eq!(web.calls(), 2);
 }
+
+#[tokio::test]
+async fn an_error_that_quotes_a_callers_cookie_does_not_put_it_in_the_log() {
+    let web = Web::start("").await;
+    web.script(|seen| answer(400, "", format!("no such session: {}", seen.header("cookie"))));
+    assert_eq!(web.ask("/a", "cookie: sid=private").await.text(), "no such session: sid=private");
+    web.daemon.until_logged("bad_request").await;
+    assert!(!web.daemon.log().contains("private"));
+}

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use super::reads::Read;
 use super::{KEY_PREFIX, Pending, secrecy, variants};
 use crate::cache::{Item, Keep, Stored, Variant, Variants};
-use crate::proxy::replicas::is_secret;
 
 use crate::http::policy::{self, Policy};
 use crate::http::{conditional, links, vary};
@@ -43,6 +42,7 @@ struct Landing {
     key: String,
     owner: String,
     read: Read,
+    stays_here: bool,
     /// `None` if the answer is not to be stored.
     context: Option<policy::Context>,
     request: HeaderMap,
@@ -72,6 +72,7 @@ impl Pending {
                 })
             }),
             is_signed: self.is_signed,
+            has_other_secrets: self.has_other_secrets,
             upload: upload.progress,
         };
         let first_segment = self.target.split(['/', '?']).nth(1).unwrap_or_default();
@@ -106,6 +107,7 @@ impl Pending {
             method: self.method.clone(),
             key: self.key.clone(),
             owner: self.owner.clone(),
+            stays_here: self.stays_here(proxy),
             read: proxy.web.reads.begin(&self.key),
             context,
             request: self.visit.headers.clone(),
@@ -176,7 +178,7 @@ impl Landing {
             let stored = Stored { status, headers: headers.into(), body, ..Stored::default() };
             let stays_here = self.holds_token(&stored)
                 || stored.headers.contains_key(header::SET_COOKIE)
-                || is_secret(&self.key, &self.call.account);
+                || self.stays_here;
             Arc::new(Variant { owner, selector, policy, stored, stays_here })
         });
         let is_conditional =
@@ -220,8 +222,11 @@ impl Landing {
         for target in named.chain([target.to_owned()]) {
             let key = [KEY_PREFIX, &target].concat();
             self.proxy.web.forget(&self.proxy, &key);
-            if let Some(cluster) =
-                self.proxy.cluster.as_ref().filter(|_| !is_secret(&key, &self.call.account))
+            if let Some(cluster) = self
+                .proxy
+                .cluster
+                .as_ref()
+                .filter(|_| !self.proxy.is_secret(&key, &self.call.account))
             {
                 cluster.note_write(&key);
             }

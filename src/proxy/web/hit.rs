@@ -122,6 +122,7 @@ pub fn begin(proxy: &Arc<Proxy>, ask: Ask<'_>, credentials: &Credentials<'_>) ->
         is_read,
         is_signed,
         is_masked,
+        has_other_secrets: !credentials.others.is_empty(),
         context,
         cost,
         door,

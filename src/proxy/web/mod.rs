@@ -67,6 +67,8 @@ pub struct Pending {
     is_signed: bool,
     /// Those who borrow the token may see the answer.
     is_masked: bool,
+    /// It has a cookie, or some key beside the one that names its account.
+    has_other_secrets: bool,
     context: policy::Context,
     cost: i64,
     door: respond::Entrance,
@@ -183,6 +185,12 @@ impl Pending {
         }
     }
 
+    /// Whether its answer must stay out of Redis, since an answer may quote the request.
+    fn stays_here(&self, proxy: &Proxy) -> bool {
+        proxy.cluster.is_some()
+            && (self.has_other_secrets || proxy.is_secret(&self.key, &self.visit.caller.account))
+    }
+
     /// A fetch from before a write must not answer a read from after it.
     fn flight(&self, read: &Read) -> String {
         format!("{} {} {}", self.owner, read.era, self.key)
@@ -221,7 +229,7 @@ impl Pending {
         };
         let may_be_shared = proxy.cluster.is_some()
             && !demands.oldest.is_zero()
-            && !super::replicas::is_secret(&self.key, &visit.caller.account)
+            && !self.stays_here(proxy)
             && !variants(proxy, &self.key).is_unshareable;
         let _claims = if may_be_shared {
             // The other's call may be a long poll that serves nobody else, so time is kept for our own.
