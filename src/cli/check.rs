@@ -39,6 +39,11 @@ pub async fn check(config: Config, live: bool) -> Outcome {
         ("live data", format!("at most {:?} old", cache.lifetimes.max_age)),
         ("memory", ByteSize(cache.memory).to_string()),
         ("disk", store.unwrap_or("none".to_owned())),
+        (
+            "replicas",
+            if config.cluster.is_some() { "sharing through Redis" } else { "none configured" }
+                .to_owned(),
+        ),
         ("providers", listed(config.fallback.providers.iter().map(|it| it.vendor.name()))),
         ("consumers", listed(consumers.keys().map(String::as_str))),
     ] {
