@@ -169,7 +169,8 @@ fn decode_csv(body: &str) -> Option<Decoded> {
     let crlf = body.ends_with("\r\n");
     let lines = memchr::memchr_iter(b'\n', body.as_bytes()).count();
     let returns = memchr::memchr_iter(b'\r', body.as_bytes()).count();
-    if !body.ends_with('\n') || returns != if crlf { lines } else { 0 } {
+    let pairs = memchr::memmem::find_iter(body.as_bytes(), b"\r\n").count();
+    if !body.ends_with('\n') || [returns, pairs] != [if crlf { lines } else { 0 }; 2] {
         return None;
     }
     // Quotes stay part of the cell. One that hides a comma or a line break is refused below.

@@ -3,8 +3,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::task::Context;
 use std::time::Duration;
 
+use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
 use crate::config;
@@ -14,13 +16,17 @@ const READING: u8 = 0;
 const BUSY: u8 = 1;
 const IDLE: u8 = 2;
 
-/// Written by the connection's task alone, and read by the sweep.
+/// Written by the connection's task, and read by the sweep.
 #[derive(Default)]
 pub struct Activity {
     phase: AtomicU8,
     blocked: AtomicBool,
     writes: AtomicU32,
     handover: Mutex<Handover>,
+    /// The library owes nothing, holds no part of a request, and waits for the next.
+    is_between_requests: AtomicBool,
+    is_asked_to_rest: AtomicBool,
+    waker: AtomicWaker,
 }
 
 /// What the socket is to know of the request that it last handed to the HTTP library.
@@ -69,6 +75,25 @@ impl Activity {
 
     pub fn take_handover(&self) -> Handover {
         std::mem::take(&mut self.handover.lock())
+    }
+
+    pub fn note_between_requests(&self, is_between: bool) {
+        self.is_between_requests.store(is_between, Relaxed);
+    }
+
+    /// Does nothing to a connection that is resting already, or cannot.
+    pub fn ask_to_rest(&self) {
+        if self.is_between_requests.load(Relaxed) {
+            self.is_asked_to_rest.store(true, Relaxed);
+            self.waker.wake();
+        }
+    }
+
+    pub fn should_rest(&self, context: &Context<'_>) -> bool {
+        self.waker.register(context.waker());
+        self.is_asked_to_rest.swap(false, Relaxed)
+            && self.is_between_requests.swap(false, Relaxed)
+            && !matches!(*self.handover.lock(), Handover::Unsure)
     }
 
     pub fn glimpse(&self) -> Glimpse {

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hyper_util::rt::TokioIo;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{AbortHandle, Id, JoinSet};
@@ -16,7 +15,7 @@ use tokio::time::Instant;
 use super::access::Peer;
 use super::activity::{Activity, Glimpse};
 use super::socket::Socket;
-use super::{Connection, Server};
+use super::{Connection, Server, rest};
 
 const BACKLOG: u32 = 4096;
 /// The request line and headers together.
@@ -50,7 +49,7 @@ struct Watch {
 
 struct Connections {
     server: Arc<Server>,
-    http: hyper::server::conn::http1::Builder,
+    http: Arc<hyper::server::conn::http1::Builder>,
     tasks: JoinSet<()>,
     watches: HashMap<Id, Watch>,
     max: usize,
@@ -67,7 +66,7 @@ impl Server {
             .min(connection_room(self.proxy.config.upstream.link.max_concurrent));
         let mut connections = Connections {
             server: self.clone(),
-            http,
+            http: Arc::new(http),
             tasks: JoinSet::new(),
             watches: HashMap::new(),
             max,
@@ -132,11 +131,8 @@ impl Connections {
             peer: Peer::new(remote.ip(), local, rules),
             activity: activity.clone(),
         };
-        let connection = self.http.serve_connection(
-            TokioIo::new(Socket::new(stream, self.server.clone(), activity.clone())),
-            service,
-        );
-        let task = self.tasks.spawn(async move { drop(connection.await) });
+        let socket = Socket::new(stream, self.server.clone(), activity.clone());
+        let task = self.tasks.spawn(rest::serve(self.http.clone(), socket, service));
         self.watches.insert(
             task.id(),
             Watch { activity, task, last: Glimpse::default(), since: Instant::now() },
@@ -157,6 +153,8 @@ impl Connections {
                 >= glimpse.allowance(&self.server.proxy.config.server, draining)
             {
                 watch.task.abort();
+            } else {
+                watch.activity.ask_to_rest();
             }
         }
     }

@@ -6,6 +6,7 @@ mod activity;
 mod admin;
 mod listener;
 mod repeats;
+mod rest;
 mod socket;
 mod target;
 

@@ -57,6 +57,10 @@ impl Socket {
         }
     }
 
+    pub async fn readable(&self) -> io::Result<()> {
+        self.writer.stream.readable().await
+    }
+
     /// Says whether `received` was a repeat, whose answer is now waiting to be sent.
     fn intercept(&mut self, received: &[u8]) -> bool {
         let Some(repeats) = &mut self.repeats else { return false };
@@ -123,9 +127,14 @@ impl AsyncRead for Socket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
+        self.activity.note_between_requests(false);
         loop {
             ready!(self.poll_send(context))?;
-            ready!(Pin::new(&mut self.writer.stream).poll_read(context, buffer))?;
+            if Pin::new(&mut self.writer.stream).poll_read(context, buffer)?.is_pending() {
+                self.activity
+                    .note_between_requests(self.turn == Turn::Ours && self.repeats.is_some());
+                return Poll::Pending;
+            }
             if !self.intercept(&buffer.filled()[before..]) {
                 self.activity.note_read();
                 return Poll::Ready(Ok(()));
@@ -151,6 +160,7 @@ impl AsyncWrite for Socket {
     ) -> Poll<io::Result<usize>> {
         let Self { writer, activity, turn, .. } = &mut *self;
         *turn = Turn::LibraryWrites;
+        activity.note_between_requests(false);
         writer.poll_write(context, slices, activity)
     }
 
@@ -162,6 +172,7 @@ impl AsyncWrite for Socket {
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.turn == Turn::LibraryWrites {
             self.turn = Turn::Ours;
+            self.activity.note_between_requests(self.repeats.is_some());
         }
         Pin::new(&mut self.writer.stream).poll_flush(context)
     }

@@ -23,6 +23,9 @@ use crate::config::Profile;
 use crate::flow::Flow;
 use crate::observe::failures::Kind;
 
+/// The upstream counts a call until it sees us hang up, and the next call could get there first.
+const UNTIL_NOTICED: Duration = Duration::from_millis(500);
+
 /// What a response carries besides its status and headers.
 #[derive(Clone, Debug)]
 pub struct Arrival {
@@ -66,8 +69,15 @@ impl Middleware for Attempt {
 
         let (permit, ticket) = call.account.admit(&call, Leave::of(extensions), &upstream).await?;
         let started = Instant::now();
+        let mut permit = Some(permit);
         let result =
-            exchange(&upstream, &call, ticket, permit, next.run(request, extensions)).await;
+            exchange(&upstream, &call, ticket, &mut permit, next.run(request, extensions)).await;
+        if result.as_ref().is_err_and(Fault::may_be_our_hang_up) {
+            tokio::spawn(async move {
+                tokio::time::sleep(UNTIL_NOTICED).await;
+                drop(permit);
+            });
+        }
         let worked = result.as_ref().is_ok_and(|response| !response.status().is_server_error());
         upstream.traffic.attempted(worked, started.elapsed());
         Ok(result?)
@@ -80,7 +90,7 @@ async fn exchange(
     upstream: &Upstream,
     call: &Call,
     ticket: Ticket,
-    permit: Permit,
+    permit: &mut Option<Permit>,
     send: Sending<'_>,
 ) -> Result<Response, Fault> {
     let (link, sent, started) = (&upstream.link, upstream.clock.now(), Instant::now());
@@ -146,7 +156,7 @@ async fn exchange(
         gzip,
     });
     let rest = rest.map(|rest| {
-        reqwest::Body::wrap(Flow::new(rest, link.idle_timeout).after(body).holding(permit))
+        reqwest::Body::wrap(Flow::new(rest, link.idle_timeout).after(body).holding(permit.take()))
     });
     Ok(http::Response::from_parts(parts, rest.unwrap_or_default()).into())
 }

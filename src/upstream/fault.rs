@@ -44,6 +44,15 @@ impl Fault {
         )
     }
 
+    pub fn may_be_our_hang_up(&self) -> bool {
+        matches!(
+            self,
+            Self::Cut { .. }
+                | Self::TooLarge { .. }
+                | Self::Network { error: "http_response_timeout", .. }
+        )
+    }
+
     pub fn timed_out(detail: &str) -> Self {
         Self::Network { error: "http_response_timeout", detail: detail.into(), sent: true }
     }

@@ -102,7 +102,7 @@ async fn stalled_bodies_hold_their_permits_until_the_deadline_and_hits_go_on() {
         .into_iter()
         .for_each(|reply| reply.unwrap().assert_ours(500, "stalled"));
     assert_eq!(behind.await.unwrap().status, 203);
-    assert_eq!(daemon.metric("permits_in_use").await, 0.0);
+    daemon.until_metric("permits_in_use", 0).await;
 }
 
 #[tokio::test]

@@ -179,3 +179,23 @@ async fn a_repeat_in_the_http_profile_gets_what_a_new_connection_gets() {
     }
     assert_eq!(web.daemon.metric("requests_total").await, 6.0 * 4.0 * 7.0 + 3.0);
 }
+
+#[tokio::test]
+async fn a_connection_that_falls_silent_loses_nothing() {
+    // So short a timeout makes the sweep, which puts silent connections to rest, run often.
+    let (world, daemon) = start("server.send_timeout = '80ms'").await;
+    let silence = || tokio::time::sleep(std::time::Duration::from_millis(100));
+    let mut line = Line::to(&daemon).await;
+    for target in [QUOTE, QUOTE, QUOTE, HISTORY, QUOTE] {
+        silence().await;
+        world.api.hold();
+        line.send(&get(target)).await;
+        silence().await;
+        world.api.release();
+        assert_eq!(line.receive().await.1, world.api.oracle(TOKEN, target).body);
+    }
+    let request = get(QUOTE);
+    line.send(&request[..9]).await;
+    silence().await;
+    assert_eq!(line.ask(&request[9..]).await.1, world.api.oracle(TOKEN, QUOTE).body);
+}

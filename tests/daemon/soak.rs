@@ -103,8 +103,13 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
     );
     let fifths: Vec<_> = memory.chunks(memory.len().div_ceil(5)).map(peak).collect();
     println!("{checked} answers checked, {errors} errors, {crashes} crashes, {stats:?}");
+    let median = |part: &[u64]| {
+        let mut sorted = part.to_vec();
+        *sorted.select_nth_unstable(part.len() / 2).1 / MIB
+    };
+    let usual: Vec<_> = memory.chunks(memory.len().div_ceil(5)).map(median).collect();
     println!(
-        "peak MiB in each fifth: {fifths:?}; highest {} of {} allowed",
+        "MiB in each fifth: median {usual:?}, peak {fifths:?}; highest {} of {} allowed",
         highest / MIB,
         allowed / MIB
     );
@@ -117,7 +122,7 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
     assert_eq!(daemon.metric("credits_remaining").await, stats.remaining as f64);
     assert!(highest <= allowed);
     // A short run is still filling the cache and each connection's buffers.
-    assert!(length.as_secs() < 600 || fifths[4] * 100 <= fifths[3] * 105);
+    assert!(length.as_secs() < 600 || usual[4] * 100 <= usual[3] * 105);
 }
 
 fn settings(max_age: &str) -> String {
