@@ -20,7 +20,7 @@ pub struct Flow<B> {
     /// How long the sender may be silent while the reader is waiting.
     idle: Duration,
     silence: Option<Pin<Box<Sleep>>>,
-    held: Option<Box<dyn Send + Sync>>,
+    at_end: Option<Box<dyn FnOnce() + Send + Sync>>,
     progress: Option<Arc<Progress>>,
 }
 
@@ -43,7 +43,7 @@ impl Progress {
 
 impl<B> Flow<B> {
     pub fn new(inner: B, idle: Duration) -> Self {
-        Self { first: Bytes::new(), inner, idle, silence: None, held: None, progress: None }
+        Self { first: Bytes::new(), inner, idle, silence: None, at_end: None, progress: None }
     }
 
     /// `first` was already read from the body, and goes out before the rest.
@@ -51,9 +51,9 @@ impl<B> Flow<B> {
         Self { first, ..self }
     }
 
-    /// Keeps `guard` until the body ends or is dropped.
-    pub fn holding(self, guard: impl Send + Sync + 'static) -> Self {
-        Self { held: Some(Box::new(guard)), ..self }
+    /// `action` is run when the body ends, and only dropped if the body is dropped first.
+    pub fn at_end(self, action: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self { at_end: Some(Box::new(action)), ..self }
     }
 
     pub fn watch(&mut self) -> Arc<Progress> {
@@ -96,7 +96,7 @@ impl<B: Body<Data = Bytes, Error: Into<Error>> + Unpin> Body for Flow<B> {
             progress.failed.fetch_or(matches!(frame, Some(Err(_))), Relaxed);
         }
         if frame.is_none() || self.inner.is_end_stream() {
-            self.held = None;
+            self.at_end.take().into_iter().for_each(|action| action());
         }
         Poll::Ready(frame)
     }

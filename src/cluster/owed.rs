@@ -23,6 +23,7 @@ struct Sent {
     session: String,
     at: Instant,
     writes: HashMap<String, Moment>,
+    had_overflowed: bool,
 }
 
 impl Owed {
@@ -40,17 +41,18 @@ impl Owed {
     }
 
     pub fn mark_sent(&mut self, session: &str, at: Instant) {
-        self.has_overflowed = false;
         self.sent.push(Sent {
             session: session.to_owned(),
             at,
             writes: std::mem::take(&mut self.unsent),
+            had_overflowed: std::mem::take(&mut self.has_overflowed),
         });
     }
 
     /// Forgets what has been heard, and owes again what went to a Redis that has since been lost.
     pub fn review(&mut self, session: Option<&str>, now: Instant) {
         let lost = Vec::from_iter(self.sent.extract_if(.., |sent| Some(&*sent.session) != session));
+        self.has_overflowed |= lost.iter().any(|sent| sent.had_overflowed);
         lost.into_iter().flat_map(|sent| sent.writes).for_each(|(key, at)| self.add(key, at));
         self.sent.retain(|sent| now - sent.at < UNTIL_HEARD);
     }

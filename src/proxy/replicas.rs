@@ -12,9 +12,40 @@ use crate::clock::Moment;
 use crate::cluster::{Claims, Consulted, Notice, Wanted};
 use crate::config::Profile;
 use crate::http::credentials::may_hold_a_secret;
+use crate::offload::off_thread;
+use crate::secret::fingerprint;
 use crate::upstream::Account;
 
+/// What the name of a URL that may hold a secret starts with. No key does.
+const VEILED: char = '#';
+
+/// The length comes first, so that a search for the URL need hash few others.
+fn veiled(key: &str) -> String {
+    format!("{VEILED}{} {}", key.len(), fingerprint(&[key.as_bytes()]))
+}
+
 impl Proxy {
+    pub(super) fn announce_write(&self, key: &str, account: &Account) {
+        if let Some(cluster) = &self.cluster {
+            cluster.note_write(&if self.is_secret(key, account) {
+                veiled(key)
+            } else {
+                key.to_owned()
+            });
+        }
+    }
+
+    fn heed_write(&self, name: String) {
+        let Some((length, _)) = name.strip_prefix(VEILED).and_then(|rest| rest.split_once(' '))
+        else {
+            return self.web.forget(self, &name);
+        };
+        let (length, cache) = (length.parse().ok(), self.cache.clone());
+        let matches = move |key: &str| Some(key.len()) == length && veiled(key) == name;
+        self.web.reads.spoil_each(&matches);
+        tokio::spawn(off_thread(move || cache.remove(&matches)));
+    }
+
     /// Whether a URL must stay out of Redis. Some APIs have the token in the path.
     pub(super) fn is_secret(&self, key: &str, account: &Account) -> bool {
         let (decoded, settings) = (percent_decode_str(key).decode_utf8_lossy(), self.settings());
@@ -33,7 +64,7 @@ impl Proxy {
                 tokio::spawn(async move { proxy.purge_here(purge).await });
             };
             let heed = |notice| match notice {
-                Notice::Write(key) => proxy.web.forget(&proxy, &key),
+                Notice::Write(key) => proxy.heed_write(key),
                 Notice::ManyWrites if proxy.config.upstream.profile != Profile::Http => {}
                 Notice::ManyWrites => {
                     purge(Purge { endpoint: Some("/".to_owned()), ..Purge::default() })

@@ -269,7 +269,7 @@ impl hyper::service::Service<Request<Incoming>> for Connection {
                         Body::Right(stream) => {
                             busy.0.hand_over(Handover::Unsure);
                             Body::Right(axum::body::Body::new(
-                                Flow::new(stream, Duration::MAX).holding(busy),
+                                Flow::new(stream, Duration::MAX).at_end(move || drop(busy)),
                             ))
                         }
                         whole => whole,

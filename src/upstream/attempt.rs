@@ -13,7 +13,7 @@ use super::body::{self, Received};
 use super::breaker::Probe;
 use super::fault::Fault;
 use super::ledger::{Receipt, Ticket};
-use super::permits::Permit;
+use super::permits::OnTheWire;
 use super::refusal::{GITHUB_RESOURCE, heed, readable};
 use super::retry::TimedByUpstream;
 use super::signals::Signals;
@@ -22,9 +22,6 @@ use crate::clock::Moment;
 use crate::config::Profile;
 use crate::flow::Flow;
 use crate::observe::failures::Kind;
-
-/// The upstream counts a call until it sees us hang up, and the next call could get there first.
-const UNTIL_NOTICED: Duration = Duration::from_millis(500);
 
 /// What a response carries besides its status and headers.
 #[derive(Clone, Debug)]
@@ -69,14 +66,11 @@ impl Middleware for Attempt {
 
         let (permit, ticket) = call.account.admit(&call, Leave::of(extensions), &upstream).await?;
         let started = Instant::now();
-        let mut permit = Some(permit);
+        let mut permit = OnTheWire::from(permit);
         let result =
             exchange(&upstream, &call, ticket, &mut permit, next.run(request, extensions)).await;
-        if result.as_ref().is_err_and(Fault::may_be_our_hang_up) {
-            tokio::spawn(async move {
-                tokio::time::sleep(UNTIL_NOTICED).await;
-                drop(permit);
-            });
+        if !result.as_ref().is_err_and(Fault::may_be_our_hang_up) {
+            permit.release();
         }
         let worked = result.as_ref().is_ok_and(|response| !response.status().is_server_error());
         upstream.traffic.attempted(worked, started.elapsed());
@@ -90,7 +84,7 @@ async fn exchange(
     upstream: &Upstream,
     call: &Call,
     ticket: Ticket,
-    permit: &mut Option<Permit>,
+    permit: &mut OnTheWire,
     send: Sending<'_>,
 ) -> Result<Response, Fault> {
     let (link, sent, started) = (&upstream.link, upstream.clock.now(), Instant::now());
@@ -156,7 +150,10 @@ async fn exchange(
         gzip,
     });
     let rest = rest.map(|rest| {
-        reqwest::Body::wrap(Flow::new(rest, link.idle_timeout).after(body).holding(permit.take()))
+        let permit = std::mem::take(permit);
+        reqwest::Body::wrap(
+            Flow::new(rest, link.idle_timeout).after(body).at_end(move || permit.release()),
+        )
     });
     Ok(http::Response::from_parts(parts, rest.unwrap_or_default()).into())
 }

@@ -47,7 +47,8 @@ impl Fault {
     pub fn may_be_our_hang_up(&self) -> bool {
         matches!(
             self,
-            Self::Cut { .. }
+            Self::Abandoned
+                | Self::Cut { .. }
                 | Self::TooLarge { .. }
                 | Self::Network { error: "http_response_timeout", .. }
         )

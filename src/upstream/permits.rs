@@ -14,6 +14,9 @@ use super::queue::FairQueue;
 /// After a 429 has halved the window, it doubles again each time this long passes without one.
 const RECOVERY: Duration = Duration::from_secs(10);
 
+/// The upstream counts a call until it sees us hang up, and the next call could get there first.
+const UNTIL_NOTICED: Duration = Duration::from_millis(500);
+
 #[derive(Clone, Debug)]
 pub struct Permits(Arc<Mutex<Window>>);
 
@@ -32,6 +35,10 @@ pub struct Permit {
     permits: Permits,
     ticket: Option<u64>,
 }
+
+/// The permit of a call that has been sent. Dropping it stands for hanging up, and rests the permit.
+#[derive(Default)]
+pub struct OnTheWire(Option<Permit>);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
@@ -148,6 +155,31 @@ impl Drop for Permit {
     }
 }
 
+impl From<Permit> for OnTheWire {
+    fn from(permit: Permit) -> Self {
+        Self(Some(permit))
+    }
+}
+
+impl OnTheWire {
+    /// The upstream has ended the call itself.
+    pub fn release(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for OnTheWire {
+    fn drop(&mut self) {
+        if let (Some(permit), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(async move {
+                tokio::time::sleep(UNTIL_NOTICED).await;
+                drop(permit);
+            });
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
@@ -180,6 +212,16 @@ mod tests {
         assert_eq!((permits.load().open, permits.load().queued), (1, 0));
         drop(dropped_after_its_turn);
         assert_eq!(permits.load().open, 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_permit_rests_after_a_hang_up_and_only_then() {
+        let (permits, (wanted, _interest), start) = (Permits::new(1, 10), demand(), Instant::now());
+        OnTheWire::from(permits.acquire(&wanted).await.unwrap()).release();
+        drop(OnTheWire::from(permits.acquire(&wanted).await.unwrap()));
+        assert_eq!(start.elapsed(), Duration::ZERO);
+        permits.acquire(&wanted).await.unwrap();
+        assert_eq!(start.elapsed(), UNTIL_NOTICED);
     }
 
     #[tokio::test(start_paused = true)]

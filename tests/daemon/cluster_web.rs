@@ -145,3 +145,19 @@ async fn a_short_window_starts_with_a_whole_budget_on_every_replica() {
         world.advance(if n % 3 == 2 { 1.0 } else { 0.0 });
     }
 }
+
+#[tokio::test]
+async fn a_write_to_a_url_with_a_secret_is_announced_without_it() {
+    let (world, redis, replicas) = start(2, "").await;
+    let target = format!("{QUOTE}?apikey=private");
+    replicas[1].get(&target).await;
+    assert!(replicas[1].get(&target).await.is_hit());
+    world.fail(1, reply(200, &[], "done"));
+    Reply::of(replicas[0].request("PUT", &target)).await;
+    until("the write has reached the other", async || !replicas[1].get(&target).await.is_hit())
+        .await;
+    let key = &redis.query::<Vec<String>>(&["KEYS", "*:notices"]).await[0];
+    assert!(
+        !redis.query::<Vec<String>>(&["ZRANGE", key, "0", "-1"]).await.concat().contains("private")
+    );
+}

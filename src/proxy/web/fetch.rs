@@ -222,14 +222,7 @@ impl Landing {
         for target in named.chain([target.to_owned()]) {
             let key = [KEY_PREFIX, &target].concat();
             self.proxy.web.forget(&self.proxy, &key);
-            if let Some(cluster) = self
-                .proxy
-                .cluster
-                .as_ref()
-                .filter(|_| !self.proxy.is_secret(&key, &self.call.account))
-            {
-                cluster.note_write(&key);
-            }
+            self.proxy.announce_write(&key, &self.call.account);
         }
     }
 
