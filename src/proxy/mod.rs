@@ -146,7 +146,7 @@ impl Caller {
 }
 
 impl Pending {
-    pub async fn answer(self, proxy: &Arc<Proxy>, upload: Upload) -> Response<Content> {
+    pub async fn answer(&self, proxy: &Arc<Proxy>, upload: Upload) -> Response<Content> {
         match self {
             Self::Market(pending) => pending.answer(proxy, upload.body).await.map(Content::Whole),
             Self::Web(pending) => pending.answer(proxy, upload).await,

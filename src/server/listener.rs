@@ -27,14 +27,10 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     // On Linux each connection inherits this.
     socket.set_nodelay(true)?;
-    // Loopback has no congestion, and an algorithm that paces and models it only costs time.
     #[cfg(target_os = "linux")]
     if address.ip().is_loopback() {
-        let _ = nix::sys::socket::setsockopt(
-            &socket,
-            nix::sys::socket::sockopt::TcpCongestion,
-            &"reno".into(),
-        );
+        // Loopback has no congestion, and an algorithm that paces and models it only costs time.
+        let _ = socket2::SockRef::from(&socket).set_tcp_congestion(b"reno");
     }
     socket.bind(address)?;
     socket.listen(BACKLOG)

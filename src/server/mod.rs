@@ -9,6 +9,7 @@ mod repeats;
 mod rest;
 mod socket;
 mod target;
+mod writer;
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -38,6 +39,8 @@ use crate::proxy::{Ask, Begun, Content, Pending, Problem, Proxy, Repeat, Upload}
 use crate::wire;
 
 type Body = http_body_util::Either<Full<Bytes>, axum::body::Body>;
+type Answered = Result<Response<Body>, Infallible>;
+type Answering = Either<Ready<Answered>, BoxFuture<'static, Answered>>;
 
 pub struct Server {
     proxy: Arc<Proxy>,
@@ -144,28 +147,19 @@ impl Server {
         })
     }
 
-    async fn follow(
-        &self,
-        next: Next,
-        request: Request<Incoming>,
-    ) -> Result<Response<Body>, Problem> {
+    async fn forward(&self, pending: &Pending, body: Incoming) -> Result<Response<Body>, Problem> {
+        let response = pending.answer(&self.proxy, self.upload(body).await?).await;
+        Ok(response.map(|content| match content {
+            Content::Whole(body) => whole(body),
+            Content::Stream(stream) => Body::Right(axum::body::Body::new(stream)),
+        }))
+    }
+
+    async fn administer(&self, request: Request<Incoming>) -> Result<Response<Body>, Problem> {
         let (head, body) = request.into_parts();
-        Ok(match next {
-            Next::Done(response, _) => response.map(whole),
-            Next::Proxy(pending) => pending
-                .answer(&self.proxy, self.upload(body).await?)
-                .await
-                .map(|content| match content {
-                    Content::Whole(body) => whole(body),
-                    Content::Stream(stream) => Body::Right(axum::body::Body::new(stream)),
-                }),
-            Next::Admin => {
-                let request =
-                    Request::from_parts(head, axum::body::Body::from(self.read_body(body).await?));
-                let Ok(response) = self.admin.clone().oneshot(request).await;
-                response.map(Body::Right)
-            }
-        })
+        let body = axum::body::Body::from(self.read_body(body).await?);
+        let Ok(response) = self.admin.clone().oneshot(Request::from_parts(head, body)).await;
+        Ok(response.map(Body::Right))
     }
 
     /// A small body is read whole, so that it can be sent again. In the `http` profile any other
@@ -215,11 +209,7 @@ impl Server {
         }
     }
 
-    fn finish(
-        &self,
-        mut response: Response<Body>,
-        reader: Option<HeaderValue>,
-    ) -> Result<Response<Body>, Infallible> {
+    fn finish(&self, mut response: Response<Body>, reader: Option<HeaderValue>) -> Answered {
         let headers = response.headers_mut();
         if let Some(origin) = reader {
             headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
@@ -236,10 +226,7 @@ impl Server {
 impl hyper::service::Service<Request<Incoming>> for Connection {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = Either<
-        Ready<Result<Self::Response, Infallible>>,
-        BoxFuture<'static, Result<Self::Response, Infallible>>,
-    >;
+    type Future = Answering;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let mut reader = None;
@@ -257,27 +244,41 @@ impl hyper::service::Service<Request<Incoming>> for Connection {
                 }
                 Either::Left(ready(self.server.finish(response.map(whole), reader)))
             }
-            next => {
-                let (server, busy) = (self.server.clone(), self.activity.begin_request());
-                Either::Right(Box::pin(async move {
-                    let response = server
-                        .follow(next, request)
-                        .await
-                        .unwrap_or_else(|problem| server.proxy.refuse(problem).map(whole));
-                    // A connection is busy for as long as its response is still being made.
-                    let response = response.map(|body| match body {
-                        Body::Right(stream) => {
-                            busy.0.hand_over(Handover::Unsure);
-                            Body::Right(axum::body::Body::new(
-                                Flow::new(stream, Duration::MAX).at_end(move || drop(busy)),
-                            ))
-                        }
-                        whole => whole,
-                    });
-                    server.finish(response, reader)
-                }))
+            Next::Proxy(pending) => {
+                let body = request.into_body();
+                self.later(reader, |server| async move { server.forward(&pending, body).await })
+            }
+            Next::Admin => {
+                self.later(reader, |server| async move { server.administer(request).await })
             }
         }
+    }
+}
+
+impl Connection {
+    /// `answer` makes its future in place. One that was passed in would be held twice over.
+    fn later<F: Future<Output = Result<Response<Body>, Problem>> + Send>(
+        &self,
+        reader: Option<HeaderValue>,
+        answer: impl FnOnce(Arc<Server>) -> F + Send + 'static,
+    ) -> Answering {
+        let (server, busy) = (self.server.clone(), self.activity.begin_request());
+        Either::Right(Box::pin(async move {
+            let response = answer(server.clone())
+                .await
+                .unwrap_or_else(|problem| server.proxy.refuse(problem).map(whole));
+            // A connection is busy for as long as its response is still being made.
+            let response = response.map(|body| match body {
+                Body::Right(stream) => {
+                    busy.0.hand_over(Handover::Unsure);
+                    Body::Right(axum::body::Body::new(
+                        Flow::new(stream, Duration::MAX).at_end(move || drop(busy)),
+                    ))
+                }
+                whole => whole,
+            });
+            server.finish(response, reader)
+        }))
     }
 }
 

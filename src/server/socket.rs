@@ -14,16 +14,7 @@ use tokio::net::TcpStream;
 use super::Server;
 use super::activity::{Activity, Handover};
 use super::repeats::{Repeats, Reply, is_one_request};
-
-/// The kernel would take megabytes in one call, while every other caller waits. So a body this
-/// large goes out a slice at a time, and the others get a turn in between.
-const HUGE: usize = 1 << 20;
-const SLICE: usize = 256 << 10;
-
-struct Writer {
-    stream: TcpStream,
-    owes_a_turn: bool,
-}
+use super::writer::Writer;
 
 pub struct Socket {
     writer: Writer,
@@ -48,7 +39,7 @@ impl Socket {
         // The debug log has a line for every request, which a repeat would lack.
         let repeats = (!tracing::enabled!(tracing::Level::DEBUG)).then(Repeats::default);
         Self {
-            writer: Writer { stream, owes_a_turn: false },
+            writer: Writer::new(stream),
             server,
             activity,
             repeats,
@@ -91,32 +82,6 @@ impl Socket {
         }
         self.unsent = None;
         Poll::Ready(Ok(()))
-    }
-}
-
-impl Writer {
-    fn poll_write(
-        &mut self,
-        context: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-        activity: &Activity,
-    ) -> Poll<io::Result<usize>> {
-        if std::mem::take(&mut self.owes_a_turn) {
-            ready!(std::pin::pin!(tokio::task::yield_now()).poll(context));
-        }
-        let (stream, mut parts) =
-            (Pin::new(&mut self.stream), slices.iter().filter(|slice| !slice.is_empty()));
-        let is_huge = slices.iter().any(|slice| slice.len() > HUGE);
-        let written = match (parts.next(), parts.next()) {
-            (Some(first), _) if is_huge => {
-                stream.poll_write(context, &first[..first.len().min(SLICE)])
-            }
-            (Some(only), None) => stream.poll_write(context, only),
-            _ => stream.poll_write_vectored(context, slices),
-        };
-        self.owes_a_turn = is_huge && written.is_ready();
-        activity.note_write(written.is_ready());
-        written
     }
 }
 

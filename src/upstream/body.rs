@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use super::call::Relay;
 use super::fault::{Fault, root_cause};
 use crate::config::Link;
-use crate::offload::off_thread_if_heavy;
+use crate::offload::{HEAVY, off_thread_if_heavy, others_turn};
 use crate::wire;
 
 /// Below this, a caller gains nothing from compression that would pay for the second copy.
@@ -70,6 +70,7 @@ async fn collect(
         return Ok(false);
     }
     into.reserve_exact(stream.size_hint().lower() as usize);
+    let mut at_last_turn = 0;
     while !stream.is_end_stream() && into.len() as u64 <= limit {
         let frame = tokio::time::timeout(idle, stream.frame())
             .await
@@ -82,8 +83,9 @@ async fn collect(
         };
         into.extend_from_slice(&frame.map_err(cut)?.into_data().unwrap_or_default());
         // A fast sender would otherwise keep the thread for the whole of a large body.
-        if into.len() > SMALL as usize {
-            tokio::task::yield_now().await;
+        if into.len() - at_last_turn >= HEAVY {
+            at_last_turn = into.len();
+            let _ = others_turn().await;
         }
     }
     Ok(into.len() as u64 <= limit)

@@ -59,6 +59,8 @@ impl<T: Send + Sync + 'static> Board<'_, T> {
         let flight = Arc::new(Flight { call, landing: SetOnce::new() });
         self.table.extend(keys.iter().map(|key| (key.clone(), flight.clone())));
         let (table, airborne) = (self.flights.0.clone(), flight.clone());
+        // Unboxed, the task would hold room for it twice.
+        let work = Box::pin(work);
         tokio::spawn(async move {
             let mut ending =
                 Ending { table, keys, flight: airborne, result: Err(Fault::Abandoned) };

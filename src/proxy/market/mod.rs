@@ -138,9 +138,9 @@ pub fn begin(proxy: &Proxy, ask: Ask<'_>) -> Begun {
 }
 
 impl Pending {
-    pub async fn answer(self, proxy: &Arc<Proxy>, body: Option<reqwest::Body>) -> Response<Bytes> {
-        let Self { visit, query, method, .. } = &self;
-        let job = Job::new(proxy, &self);
+    pub async fn answer(&self, proxy: &Arc<Proxy>, body: Option<reqwest::Body>) -> Response<Bytes> {
+        let Self { visit, query, method, .. } = self;
+        let job = Job::new(proxy, self);
         let is_shared = *method == Method::GET
             && body.is_none()
             && query.endpoint != Endpoint::Headers
@@ -156,7 +156,8 @@ impl Pending {
         };
         let early_stand_in = async {
             visit.troubled.notified().await;
-            match job.stand_in().await.filter(|_| is_shared) {
+            // Boxed, so that the thousands who may be waiting do not each hold room for it.
+            match Box::pin(job.stand_in()).await.filter(|_| is_shared) {
                 Some(stand_in) => stand_in,
                 None => std::future::pending().await,
             }

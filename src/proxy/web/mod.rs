@@ -106,7 +106,7 @@ enum Resolved {
 }
 
 impl Pending {
-    pub async fn answer(self, proxy: &Arc<Proxy>, upload: Upload) -> Response<Content> {
+    pub async fn answer(&self, proxy: &Arc<Proxy>, upload: Upload) -> Response<Content> {
         let (visit, is_read) = (&self.visit, self.is_read);
         let is_shared = is_read && self.method == Method::GET && !visit.directives.no_store;
         let work = async {
