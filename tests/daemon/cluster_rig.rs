@@ -1,6 +1,8 @@
 //! A real Redis, and replicas that have found each other through it.
 
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use futures_util::future::join_all;
 use nix::sys::signal::{Signal, kill};
@@ -8,6 +10,8 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use crate::rig::*;
+
+const LOG: &str = "redis.log";
 
 pub struct Redis {
     child: Child,
@@ -20,31 +24,39 @@ impl Redis {
     /// `PORT` in an option stands for its port.
     pub async fn start(dir: TempDir, options: &[&str]) -> Self {
         // Below the range that the system hands out, so that the port is still free after a stop.
-        let port = std::iter::repeat_with(|| fastrand::u16(15_000..30_000))
-            .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
-            .unwrap();
-        let options: Vec<_> =
-            options.iter().map(|option| option.replace("PORT", &port.to_string())).collect();
-        Self { child: Self::spawn(&dir, port, &options).await, port, options, dir }
+        static NEXT_PORT: LazyLock<AtomicU16> =
+            LazyLock::new(|| fastrand::u16(15_000..30_000).into());
+        for _ in 0..20 {
+            let port = NEXT_PORT.fetch_add(1, Relaxed);
+            let options: Vec<_> =
+                options.iter().map(|option| option.replace("PORT", &port.to_string())).collect();
+            if let Some(child) = Self::spawn(&dir, &options).await {
+                return Self { child, port, options, dir };
+            }
+        }
+        panic!("Redis does not start: {}", std::fs::read_to_string(dir.path().join(LOG)).unwrap());
     }
 
     pub async fn plain() -> Self {
         Self::start(TempDir::new().unwrap(), &["--port", "PORT"]).await
     }
 
-    async fn spawn(dir: &TempDir, port: u16, options: &[String]) -> Child {
-        let mut command = Command::new("redis-server");
+    /// `None` if it gave up. Its log is asked, since whatever took its port would also answer there.
+    async fn spawn(dir: &TempDir, options: &[String]) -> Option<Child> {
+        let (mut command, log) = (Command::new("redis-server"), dir.path().join(LOG));
         command
             .args(["--bind", "127.0.0.1", "--save", ""])
             .args(options)
             .current_dir(dir)
-            .stdout(Stdio::null());
-        let child = command.spawn().expect("these tests need Redis: apt-get install redis-server");
-        until("Redis listens", async || {
-            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()
+            .stdout(std::fs::File::create(&log).unwrap());
+        let mut child =
+            command.spawn().expect("these tests need Redis: apt-get install redis-server");
+        until("Redis listens or gives up", async || {
+            std::fs::read_to_string(&log).unwrap().contains("Ready to accept")
+                || child.try_wait().unwrap().is_some()
         })
         .await;
-        child
+        child.try_wait().unwrap().is_none().then_some(child)
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -59,7 +71,7 @@ impl Redis {
     /// It comes back empty.
     pub async fn restart(&mut self) {
         self.stop();
-        self.child = Self::spawn(&self.dir, self.port, &self.options).await;
+        self.child = Self::spawn(&self.dir, &self.options).await.unwrap();
     }
 
     pub fn setting(&self) -> String {

@@ -292,6 +292,11 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+        if std::thread::panicking() {
+            let log = fs::read_to_string(self.dir.join("log")).unwrap_or_default();
+            let ending = Vec::from_iter(log.lines().rev().take(10));
+            ending.iter().rev().for_each(|line| eprintln!("{}: {line:.300}", self.url));
+        }
         // libfaketime removes these only on a clean exit, and trips over them when the id is reused.
         for name in ["faketime_shm_", "sem.faketime_sem_"] {
             let _ = fs::remove_file(format!("/dev/shm/{name}{}", self.pid()));
