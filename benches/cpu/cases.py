@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from benches.cpu.wrk import Load, Order
@@ -64,6 +65,10 @@ _MONDAY = date(2024, 3, 4)
 
 def _five_minute_bars(days: int, symbol: str = "SPY") -> str:
     return candles("5", symbol, _MONDAY, _MONDAY + timedelta(days - 1))
+
+
+def _year_of_daily_bars(symbol: str) -> str:
+    return candles("D", symbol, _MONDAY, _MONDAY + timedelta(364)) + UNADJUSTED
 
 
 _SMALL = small_history("SPY")
@@ -126,11 +131,11 @@ def _gzip(days: int) -> Case:
     return Case("gzip hit", load)
 
 
-def _disk(days: int) -> Case:
+def _disk(title: str, history_of: Callable[[str], str]) -> Case:
     """Asked in turn, 500 keys are always evicted from this little memory before they come round."""
     return Case(
-        "Disk hit",
-        Load([_five_minute_bars(days, name) for name in symbols(500)]),
+        title,
+        Load([history_of(name) for name in symbols(500)]),
         settings={"RATIOND_CACHE__MEMORY": "1MiB"},
         without=("varnish", "haproxy"),
     )
@@ -184,8 +189,9 @@ WIDE: dict[str, Callable[[], Case]] = {
     "csv-x10": lambda: _csv(_150_KB),
     "gzip": lambda: _gzip(_15_KB),
     "gzip-x10": lambda: _gzip(_150_KB),
-    "disk": lambda: _disk(_15_KB),
-    "disk-x10": lambda: _disk(_150_KB),
+    "disk": lambda: _disk("Disk hit", partial(_five_minute_bars, _15_KB)),
+    "disk-x10": lambda: _disk("Disk hit", partial(_five_minute_bars, _150_KB)),
+    "disk-daily": lambda: _disk("Disk hit on 250 daily bars", _year_of_daily_bars),
     "metrics": lambda: _page("/metrics", 5),
     "metrics-x10": lambda: _page("/metrics", 50),
     "status": lambda: _page("/_rationd/api/status", 5),

@@ -128,6 +128,9 @@ impl Disk {
             }
         };
         write(Shelf::Ledgers, &Vec::from_iter(ledgers));
+        // The days of a series are read together, and in order they land on neighbouring pages.
+        let mut items = Vec::from_iter(items);
+        items.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for (key, value) in items.into_iter().filter_map(|(key, item)| Some((key, item.encode()?)))
         {

@@ -65,6 +65,31 @@ async fn history_prices_and_the_ledger_survive_kill_9() {
 }
 
 #[tokio::test]
+async fn a_long_run_of_daily_bars_comes_back_in_one_piece_until_it_is_purged() {
+    let bars = |to| {
+        format!(
+            "/v1/stocks/candles/D/SPY/?from=2025-01-02&to={to}&adjustsplits=false&adjustdividends=false"
+        )
+    };
+    let (year, half) = (bars("2025-12-31"), bars("2025-06-30"));
+    let (world, mut daemon) = start("").await;
+    let bought = daemon.get(&year).await;
+    daemon.stop(Signal::SIGTERM).await;
+
+    let mut daemon = world.start("").await;
+    let again = daemon.get(&year).await;
+    assert!(again.is_hit() && again.body == bought.body);
+    assert_eq!(daemon.metric("cache_items").await, 1.0);
+    assert_eq!(world.costs(&daemon, &[&half]).await, [0]);
+    daemon.stop(Signal::SIGTERM).await;
+
+    let mut purge = world.command(&daemon.dir, "");
+    purge.args(["--listen", daemon.address(), "purge", "--symbol", "SPY"]);
+    assert!(run(purge).await.0);
+    assert_eq!(world.start("").await.get(&year).await.cost(), bought.cost());
+}
+
+#[tokio::test]
 async fn a_damaged_store_is_set_aside_and_never_believed() {
     let flip_a_digit = |bytes: &mut Vec<u8>| {
         let open = b"1770042600,";
