@@ -7,7 +7,7 @@ use http::{HeaderName, HeaderValue, StatusCode};
 
 use serde::{Deserialize, Serialize};
 
-use super::Headers;
+use super::{Alias, Headers};
 use crate::clock::Moment;
 use crate::http::policy::Policy;
 use crate::marketdata::freshness::{Life, Stamp, Stamps};
@@ -19,6 +19,7 @@ use crate::wire;
 const OVERHEAD: usize = 600;
 
 const PER_RESPONSE: usize = 400;
+const PER_ALIAS: usize = 300;
 /// The longest that a list grows by taking in another replica's.
 const MOST_LISTED: usize = 64;
 
@@ -78,6 +79,9 @@ pub struct Variant {
     /// It may hold a secret, so no other replica gets it.
     #[serde(skip)]
     pub stays_here: bool,
+    /// Keeps its URL findable by the name that other replicas use for a secret one.
+    #[serde(skip)]
+    pub alias: Option<Arc<Alias>>,
 }
 
 /// A [`Stored`] as it is written down.
@@ -148,14 +152,18 @@ impl Stored {
     }
 }
 
+impl Variant {
+    fn weight(&self) -> usize {
+        OVERHEAD + self.stored.weight() + self.alias.as_ref().map_or(0, |_| PER_ALIAS)
+    }
+}
+
 impl Item {
     pub fn weight(&self) -> usize {
         OVERHEAD
             + match self {
                 Self::Response(stored) => stored.weight(),
-                Self::Variants(variants) => {
-                    variants.list.iter().map(|variant| OVERHEAD + variant.stored.weight()).sum()
-                }
+                Self::Variants(variants) => variants.list.iter().map(|it| it.weight()).sum(),
                 Self::Piece(piece) => piece.rows.as_ref().map_or(0, Table::bytes),
                 Self::Table(table, _) => table.bytes(),
                 Self::Index(keys) => keys.iter().map(|key| key.len() + 32).sum(),

@@ -1,6 +1,7 @@
 //! Memory first, then disk. The cache evicts by size alone: whether an item is fresh is the
 //! reader's question, and an old one is still worth having when the upstream fails.
 
+mod aliases;
 mod disk;
 mod filter;
 mod headers;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use moka::policy::EvictionPolicy;
 
+pub use self::aliases::{Alias, Aliases};
 use self::disk::Disk;
 pub use self::headers::Headers;
 pub use self::item::{Item, Stored, Variant, Variants};

@@ -79,7 +79,6 @@ enum Command {
     #[command(hide = true)]
     Simulate,
     /// Succeed if a running daemon answers, for health checks in an image with no shell
-    #[command(hide = true)]
     Health,
 }
 

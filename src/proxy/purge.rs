@@ -107,7 +107,7 @@ impl Proxy {
 
     pub(super) async fn purge_here(&self, purge: Purge) -> Result<usize, PurgeError> {
         self.fallback.forget();
-        self.web.reads.spoil_each(|_| true);
+        self.web.reads.spoil_all();
         let cache = self.cache.clone();
         off_thread(move || purge.apply(&cache)).await
     }

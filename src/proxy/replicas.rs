@@ -7,43 +7,41 @@ use percent_encoding::percent_decode_str;
 use super::Proxy;
 use super::purge::Purge;
 use super::visit::Visit;
-use crate::cache::Item;
+use crate::cache::{Alias, Item};
 use crate::clock::Moment;
 use crate::cluster::{Claims, Consulted, Notice, Wanted};
 use crate::config::Profile;
 use crate::http::credentials::may_hold_a_secret;
-use crate::offload::off_thread;
 use crate::secret::fingerprint;
 use crate::upstream::Account;
 
 /// What the name of a URL that may hold a secret starts with. No key does.
 const VEILED: char = '#';
 
-/// The length comes first, so that a search for the URL need hash few others.
-fn veiled(key: &str) -> String {
-    format!("{VEILED}{} {}", key.len(), fingerprint(&[key.as_bytes()]))
-}
-
 impl Proxy {
+    fn veiled(&self, key: &str) -> String {
+        format!("{VEILED}{}", fingerprint(&[self.upstream.link.base().as_bytes(), key.as_bytes()]))
+    }
+
+    /// While this is held, a write announced by the URL's hash finds it. Any URL may be announced
+    /// so, since what is secret depends on the writer's token.
+    pub(super) fn alias(&self, key: &str) -> Option<Arc<Alias>> {
+        self.cluster.as_ref().map(|_| self.web.aliases.hold(&self.veiled(key), key))
+    }
+
     pub(super) fn announce_write(&self, key: &str, account: &Account) {
         if let Some(cluster) = &self.cluster {
-            cluster.note_write(&if self.is_secret(key, account) {
-                veiled(key)
-            } else {
-                key.to_owned()
-            });
+            let veiled = self.is_secret(key, account).then(|| self.veiled(key));
+            cluster.note_write(veiled.as_deref().unwrap_or(key));
         }
     }
 
-    fn heed_write(&self, name: String) {
-        let Some((length, _)) = name.strip_prefix(VEILED).and_then(|rest| rest.split_once(' '))
-        else {
-            return self.web.forget(self, &name);
-        };
-        let (length, cache) = (length.parse().ok(), self.cache.clone());
-        let matches = move |key: &str| Some(key.len()) == length && veiled(key) == name;
-        self.web.reads.spoil_each(&matches);
-        tokio::spawn(off_thread(move || cache.remove(&matches)));
+    fn heed_write(&self, name: &str) {
+        if !name.starts_with(VEILED) {
+            self.web.forget(self, name);
+        } else if let Some(key) = self.web.aliases.key_of(name) {
+            self.web.forget(self, &key);
+        }
     }
 
     /// Whether a URL must stay out of Redis. Some APIs have the token in the path.
@@ -64,7 +62,7 @@ impl Proxy {
                 tokio::spawn(async move { proxy.purge_here(purge).await });
             };
             let heed = |notice| match notice {
-                Notice::Write(key) => proxy.heed_write(key),
+                Notice::Write(key) => proxy.heed_write(&key),
                 Notice::ManyWrites if proxy.config.upstream.profile != Profile::Http => {}
                 Notice::ManyWrites => {
                     purge(Purge { endpoint: Some("/".to_owned()), ..Purge::default() })

@@ -20,7 +20,8 @@ const IDLE: u8 = 2;
 #[derive(Default)]
 pub struct Activity {
     phase: AtomicU8,
-    blocked: AtomicBool,
+    /// A response is ready, and the kernel has not taken all of it yet.
+    is_sending: AtomicBool,
     writes: AtomicU32,
     handover: Mutex<Handover>,
     /// The library owes nothing, holds no part of a request, and waits for the next.
@@ -44,7 +45,7 @@ pub enum Handover {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Glimpse {
     phase: u8,
-    blocked: bool,
+    is_sending: bool,
     writes: u32,
 }
 
@@ -55,6 +56,7 @@ impl Activity {
     }
 
     pub fn end_request(&self) {
+        self.is_sending.store(true, Relaxed);
         self.phase.store(IDLE, Relaxed);
     }
 
@@ -65,8 +67,12 @@ impl Activity {
     }
 
     pub fn note_write(&self, moved: bool) {
-        self.blocked.store(!moved, Relaxed);
+        self.is_sending.store(true, Relaxed);
         self.writes.store(self.writes.load(Relaxed).wrapping_add(moved.into()), Relaxed);
+    }
+
+    pub fn note_all_sent(&self) {
+        self.is_sending.store(false, Relaxed);
     }
 
     pub fn hand_over(&self, handover: Handover) {
@@ -99,7 +105,7 @@ impl Activity {
     pub fn glimpse(&self) -> Glimpse {
         Glimpse {
             phase: self.phase.load(Relaxed),
-            blocked: self.blocked.load(Relaxed),
+            is_sending: self.is_sending.load(Relaxed),
             writes: self.writes.load(Relaxed),
         }
     }
@@ -118,12 +124,30 @@ impl Glimpse {
     /// How long a connection may stay like this. A request being answered has its own deadline.
     pub fn allowance(self, rules: &config::Server, draining: bool) -> Duration {
         match self.phase {
-            _ if self.blocked => rules.send_timeout,
+            _ if self.is_sending => rules.send_timeout,
             BUSY => Duration::MAX,
             READING if draining => Duration::from_millis(500),
             READING => rules.request_timeout,
             _ if draining => Duration::ZERO,
             _ => rules.idle_timeout,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shutdown_does_not_take_a_pause_between_writes_for_the_end_of_a_response() {
+        let rules = config::Config::load(&config::Sources::default()).unwrap().server;
+        let activity = Activity::default();
+        let allowance = || activity.glimpse().allowance(&rules, true);
+        activity.end_request();
+        assert_eq!(allowance(), rules.send_timeout);
+        activity.note_write(true);
+        assert_eq!(allowance(), rules.send_timeout);
+        activity.note_all_sent();
+        assert_eq!(allowance(), Duration::ZERO);
     }
 }

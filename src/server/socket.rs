@@ -80,7 +80,9 @@ impl Socket {
             let written = self.writer.poll_write(context, &slices, &self.activity);
             reply.advance(ready!(written)?);
         }
-        self.unsent = None;
+        if self.unsent.take().is_some() {
+            self.activity.note_all_sent();
+        }
         Poll::Ready(Ok(()))
     }
 }
@@ -138,6 +140,9 @@ impl AsyncWrite for Socket {
         if self.turn == Turn::LibraryWrites {
             self.turn = Turn::Ours;
             self.activity.note_between_requests(self.repeats.is_some());
+        }
+        if self.unsent.is_none() {
+            self.activity.note_all_sent();
         }
         Pin::new(&mut self.writer.stream).poll_flush(context)
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::reads::Read;
 use super::{KEY_PREFIX, Pending, secrecy, variants};
-use crate::cache::{Item, Keep, Stored, Variant, Variants};
+use crate::cache::{Alias, Item, Keep, Stored, Variant, Variants};
 
 use crate::http::policy::{self, Policy};
 use crate::http::{conditional, links, vary};
@@ -41,6 +41,7 @@ struct Landing {
     method: Method,
     key: String,
     owner: String,
+    alias: Option<Arc<Alias>>,
     read: Read,
     stays_here: bool,
     /// `None` if the answer is not to be stored.
@@ -108,6 +109,7 @@ impl Pending {
             key: self.key.clone(),
             owner: self.owner.clone(),
             stays_here: self.stays_here(proxy),
+            alias: proxy.alias(&self.key),
             read: proxy.web.reads.begin(&self.key),
             context,
             request: self.visit.headers.clone(),
@@ -179,7 +181,14 @@ impl Landing {
             let stays_here = self.holds_token(&stored)
                 || stored.headers.contains_key(header::SET_COOKIE)
                 || self.stays_here;
-            Arc::new(Variant { owner, selector, policy, stored, stays_here })
+            Arc::new(Variant {
+                owner,
+                selector,
+                policy,
+                stored,
+                stays_here,
+                alias: self.alias.clone(),
+            })
         });
         let is_conditional =
             matches!(status.as_u16(), 206 | 304 | 412 | 416) || status.is_server_error();

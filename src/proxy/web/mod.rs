@@ -23,7 +23,7 @@ use self::respond::Served;
 use super::problem::Problem;
 use super::visit::Visit;
 use super::{Content, Proxy, Upload};
-use crate::cache::{Item, Keep, Variant, Variants};
+use crate::cache::{Aliases, Item, Keep, Variant, Variants};
 
 use crate::http::policy::{self, Standing};
 use crate::http::{conditional, vary};
@@ -39,6 +39,7 @@ pub const KEY_PREFIX: &str = "* ";
 pub struct Web {
     pub flights: Flights<Landed>,
     pub reads: Reads,
+    pub aliases: Aliases,
 }
 
 impl Web {

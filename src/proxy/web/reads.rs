@@ -40,8 +40,8 @@ impl Reads {
         self.0.lock().open.remove(key);
     }
 
-    pub fn spoil_each(&self, matches: impl Fn(&str) -> bool) {
-        self.0.lock().open.retain(|key, _| !matches(key));
+    pub fn spoil_all(&self) {
+        self.0.lock().open.clear();
     }
 }
 
