@@ -159,11 +159,6 @@ impl Plan {
         matches!(self.kind, Kind::List(_))
     }
 
-    /// Loading this many pieces takes several times as long as loading their answer whole.
-    pub fn is_long(&self) -> bool {
-        self.keys.len() >= 20
-    }
-
     /// The parameters that each order sets or drops.
     pub fn replaced(&self) -> &'static [&'static str] {
         self.kind.replaced()

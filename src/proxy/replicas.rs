@@ -23,8 +23,7 @@ impl Proxy {
         format!("{VEILED}{}", fingerprint(&[self.upstream.link.base().as_bytes(), key.as_bytes()]))
     }
 
-    /// While this is held, a write announced by the URL's hash finds it. Any URL may be announced
-    /// so, since what is secret depends on the writer's token.
+    /// While this is held, a write announced by the URL's hash finds it.
     pub(super) fn alias(&self, key: &str) -> Option<Arc<Alias>> {
         self.cluster.as_ref().map(|_| self.web.aliases.hold(&self.veiled(key), key))
     }

@@ -65,28 +65,23 @@ async fn history_prices_and_the_ledger_survive_kill_9() {
 }
 
 #[tokio::test]
-async fn a_long_run_of_daily_bars_comes_back_in_one_piece_until_it_is_purged() {
-    let bars = |to| {
-        format!(
-            "/v1/stocks/candles/D/SPY/?from=2025-01-02&to={to}&adjustsplits=false&adjustdividends=false"
-        )
+async fn days_that_were_bought_again_are_what_a_longer_range_gets_after_a_restart() {
+    let bars = |range| {
+        format!("/v1/stocks/candles/D/SPY/?{range}&adjustsplits=false&adjustdividends=false")
     };
-    let (year, half) = (bars("2025-12-31"), bars("2025-06-30"));
+    let (year, day) =
+        (bars("from=2025-01-02&to=2025-12-31"), bars("from=2025-03-12&to=2025-03-12"));
     let (world, mut daemon) = start("").await;
-    let bought = daemon.get(&year).await;
+    daemon.get(&year).await;
+    let mut corrected = daemon.get(&day).await.json();
+    corrected["v"][0] = 777.into();
+    world.advance(1.0);
+    world.fail(1, reply(200, &[("content-type", "application/json")], &corrected.to_string()));
+    daemon.get_with(&day, &[("cache-control", "no-cache")]).await;
     daemon.stop(Signal::SIGTERM).await;
 
-    let mut daemon = world.start("").await;
-    let again = daemon.get(&year).await;
-    assert!(again.is_hit() && again.body == bought.body);
-    assert_eq!(daemon.metric("cache_items").await, 1.0);
-    assert_eq!(world.costs(&daemon, &[&half]).await, [0]);
-    daemon.stop(Signal::SIGTERM).await;
-
-    let mut purge = world.command(&daemon.dir, "");
-    purge.args(["--listen", daemon.address(), "purge", "--symbol", "SPY"]);
-    assert!(run(purge).await.0);
-    assert_eq!(world.start("").await.get(&year).await.cost(), bought.cost());
+    let again = world.start("").await.get(&year).await;
+    assert!(again.is_hit() && again.json()["v"].as_array().unwrap().contains(&777.into()));
 }
 
 #[tokio::test]

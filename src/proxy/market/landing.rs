@@ -27,9 +27,6 @@ use crate::upstream::flights::Board;
 use crate::upstream::{Answer, Call, Message};
 use crate::wire;
 
-/// Pieces this small are mostly key and stamp, so a whole copy of their answer adds little to the disk.
-const SMALL_PIECE: usize = 200;
-
 pub struct Landed {
     pub stored: Arc<Stored>,
     pub shape: Shape,
@@ -201,13 +198,12 @@ impl Landing {
         }
         let lasts =
             stored.stamps.iter().all(|stamp| matches!(stamp.life, Life::History | Life::Reference));
-        let is_worth_keeping = match &self.cargo.split {
-            None => lasts || query.endpoint.is_stock_price() || query.endpoint == Endpoint::Status,
-            Some((plan, _)) => {
-                lasts && plan.is_long() && stored.body.len() <= plan.keys.len() * SMALL_PIECE
-            }
-        };
-        let on_disk = is_worth_keeping && query.understood && stored.rows.is_some();
+        let is_worth_keeping =
+            lasts || query.endpoint.is_stock_price() || query.endpoint == Endpoint::Status;
+        let on_disk = is_worth_keeping
+            && query.understood
+            && stored.rows.is_some()
+            && self.cargo.split.is_none();
         // A URL that is not understood may hold anything, a secret included.
         let is_shared = query.understood && self.cargo.split.is_none() && !is_user;
         cache.insert(query.key(), Item::Response(stored.clone()), Keep::of(is_shared, on_disk));

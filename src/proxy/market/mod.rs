@@ -244,13 +244,6 @@ impl<'a> Job<'a> {
         {
             return Ok(stored);
         }
-        // Rows that are in memory must not wait for the disk.
-        let is_cold = |plan: &Arc<Plan>| self.proxy.cache.piece(&plan.keys[0]).is_none();
-        if self.plan.as_ref().is_some_and(|plan| plan.is_long() && is_cold(plan))
-            && let Some(stored) = self.fresh_on_disk().await
-        {
-            return Ok(stored);
-        }
         if let Some(plan) = &self.plan
             && let Some(answered) = self.by_pieces(plan).await.transpose()
         {
