@@ -174,14 +174,38 @@ async fn a_fetch_in_flight_is_shared_and_a_dead_replicas_is_taken_over() {
 }
 
 #[tokio::test]
+async fn a_total_that_reaches_redis_late_does_not_undo_a_newer_one() {
+    let redis = Redis::plain().await;
+    let is_refused = async |who: &str, reset: &str, spent: &str, budget: &str, held: &str| {
+        let script = include_str!("../../src/cluster/scripts/spend.lua");
+        let call = ["EVAL", script, "0", "", "key", who, who, who, "0", reset, budget, held, "0"];
+        redis.query::<u8>(&[&call[..], &[who, spent]].concat()).await != 0
+    };
+    for spent in ["2", "1"] {
+        assert!(!is_refused("a", "100", spent, "-1", "0").await);
+    }
+    assert!(is_refused("b", "100", "0", "2", "1").await);
+    assert!(is_refused("a", "100", "1", "2", "1").await);
+    assert!(!is_refused("a", "200", "0", "2", "1").await);
+}
+
+#[tokio::test]
 async fn budgets_pauses_and_purges_hold_across_replicas() {
     let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
     let mut replicas =
         replicas(&world, 3, &format!("{}consumers.loop.budget = 30", redis.setting())).await;
-    let replies = join_all(
-        (0..150).map(async |n| replicas[n % 3].get(&format!("/as/loop{}", numbered(n))).await),
-    )
-    .await;
+    // A call that has just ended counts twice for a moment, and callers are told to try again.
+    let ask = async |n: usize| {
+        let mut last = None;
+        until("the answer is final", async || {
+            let reply = replicas[n % 3].get(&format!("/as/loop{}", numbered(n))).await;
+            let reply = last.insert(reply);
+            reply.status != 429 || reply.header("retry-after") != "1"
+        })
+        .await;
+        last.unwrap()
+    };
+    let replies = join_all((0..150).map(ask)).await;
     assert_eq!(world.stats().billed, 30);
     replies
         .iter()

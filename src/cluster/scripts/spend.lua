@@ -31,6 +31,11 @@ for n = 1, #records, 2 do
     own.lost, own.lost_until = math.max(billed - own.spent, 0), record.reset
   else
     own.lost, own.lost_until = now < record.lost_until and record.lost or 0, record.lost_until
+    if record.reset == own.reset then
+      -- Calls can arrive out of order, and within a window the higher total is the later one.
+      own.spent = math.max(own.spent, record.spent)
+      spent[origin] = own.spent
+    end
     if record.session == session then
       own.held, own.sent = own.held + record.held, own.sent + record.sent
     end
