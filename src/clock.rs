@@ -8,7 +8,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use jiff::Timestamp;
 use jiff::civil::{Date, DateTime};
 use jiff::tz::{self, TimeZone};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+
+use crate::version::{Version, VersionClock};
 
 /// Compiled in, so that an image with no zone files keeps market time.
 pub static NEW_YORK: TimeZone = tz::get!("America/New_York");
@@ -100,12 +103,23 @@ struct Setting {
     frozen: AtomicBool,
     /// The time itself when frozen, else the distance from the system's.
     millis: AtomicI64,
+    versions: Mutex<VersionClock>,
 }
 
 impl Clock {
     pub fn now(&self) -> Moment {
         let base = if self.0.frozen.load(Relaxed) { 0 } else { system_now().0 };
         Moment(base.saturating_add(self.0.millis.load(Relaxed)))
+    }
+
+    /// Later than every version that was given or observed before.
+    pub fn next_version(&self) -> Version {
+        self.0.versions.lock().next_after(Version::at(self.now()))
+    }
+
+    /// Takes note of a version from the disk or another replica, so that later writes outrank it.
+    pub fn observe(&self, version: Version) {
+        self.0.versions.lock().next_after(version);
     }
 
     /// Jumps to `time` and runs on from there.

@@ -30,13 +30,6 @@ pub fn others_turn() -> JoinHandle<()> {
     tokio::spawn(tokio::task::yield_now())
 }
 
-/// Makes the calling thread give way to the I/O thread when they share a core. Only on Linux does
-/// a thread have a priority of its own.
-pub fn step_back() {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::process::nice(10);
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Write;

@@ -7,23 +7,26 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::{HeaderMap, Response, StatusCode};
+use rationd::api::http::{StandardDialect, conditional, credentials, links, policy, vary};
+use rationd::api::marketdata::calendar::Calendar;
+use rationd::api::marketdata::class::DataClass;
+use rationd::api::marketdata::dialect::MarketDataDialect;
+use rationd::api::marketdata::endpoint::Endpoint;
+use rationd::api::marketdata::freshness::Freshness;
+use rationd::api::marketdata::parts::{Parts, PartsResponse, Slot};
+use rationd::api::marketdata::query::{Query, rewrite};
+use rationd::api::marketdata::shape::Shape;
+use rationd::api::marketdata::subset::{self, Selection};
+use rationd::api::marketdata::table::Table;
+use rationd::api::marketdata::view::View;
+use rationd::api::marketdata::{cost, dates as when, group_of, quality};
+use rationd::budget::dialects;
+use rationd::budget::ledger::{Ledger, Receipt};
+use rationd::cache::format;
 use rationd::clock::Moment;
-use rationd::config::{Config, Profile, Sources};
-use rationd::http::credentials::Credentials;
-use rationd::http::{conditional, links, policy, vary};
-use rationd::marketdata::calendar::Calendar;
-use rationd::marketdata::endpoint::Endpoint;
-use rationd::marketdata::freshness::Stamp;
-use rationd::marketdata::nature::Nature;
-use rationd::marketdata::pieces::{Delivery, Plan, Slot};
-use rationd::marketdata::query::{Query, rewrite};
-use rationd::marketdata::shape::Shape;
-use rationd::marketdata::subset::{self, Selection};
-use rationd::marketdata::table::Table;
-use rationd::marketdata::view::View;
-use rationd::marketdata::{cost, dates as when};
-use rationd::upstream::signals::Signals;
-use rationd::upstream::{Ledger, Receipt, dialects};
+use rationd::config::{Config, Sources};
+use rationd::upstream::Dialect;
+use rationd::version::Version;
 use rationd::wire;
 
 /// 2026-03-10, 11:00 in New York.
@@ -50,18 +53,17 @@ pub fn query(input: &[u8]) {
     let target = target.split('#').next().unwrap_or_default();
     let Some(query) = parse(target) else { return };
     let (calendar, today) = (Calendar::default(), NOW.new_york().date());
-    Stamp::new(Nature::of(&query, today, &calendar), NOW, &calendar);
+    Freshness::new(DataClass::of(&query, today, &calendar), NOW, &calendar);
     assert!(cost::estimate(&query, today, &calendar).is_none_or(|credits| credits >= 0));
     assert_eq!(Query::from_key(query.key()).map(|again| again.endpoint), Some(query.endpoint));
     query.mentions("SPY");
-    if let Some(plan) =
-        View::of(&query, None).and_then(|view| Plan::of(&query, &view, NOW, &calendar))
-    {
-        // What is bought for a request must land among that request's own pieces.
-        for order in plan.orders(&vec![Slot::Missing; plan.keys.len()], true) {
-            let bought =
-                parse(&rewrite(target, plan.replaced(), &order.set)).expect("a valid target");
-            assert_eq!(bought.key_without(plan.replaced()) + "#", plan.family());
+    group_of(query.key());
+    if let Some(parts) = Parts::of(&query, NOW, &calendar) {
+        // What is fetched for a request must belong to that request's own segments.
+        for request in parts.requests(&vec![Slot::Missing; parts.places.len()], true) {
+            let fetched =
+                parse(&rewrite(target, parts.replaced(), &request.set)).expect("a valid target");
+            assert_eq!(fetched.key_without(parts.replaced()) + "#", parts.family());
         }
     }
     if let Some(source) = parse(other).filter(|source| subset::family(source, today).is_some()) {
@@ -94,16 +96,31 @@ pub fn tables(input: &[u8]) {
             assert_eq!(Table::decode(kind, &again).as_ref(), Some(&table));
         }
         let Some(query) = &query else { continue };
-        if let Some(plan) =
-            Plan::of(query, &plain, NOW, &calendar).filter(|plan| plan.keys.len() < 500)
-        {
-            for order in plan.orders(&vec![Slot::Missing; plan.keys.len()], true) {
-                let delivery =
-                    Delivery { table: Some(&table), status: 203, sent: NOW, before: &|_| None };
-                let kept = plan.split(query, &order, &delivery, &calendar).map(|pieces| {
-                    pieces.iter().flat_map(|piece| &piece.rows).map(Table::rows).sum()
+        quality::is_doubtful(query, &table, &calendar);
+        if let Some(parts) = Parts::of(query, NOW, &calendar).filter(|it| it.places.len() < 500) {
+            for request in parts.requests(&vec![Slot::Missing; parts.places.len()], true) {
+                let response = PartsResponse {
+                    table: Some(&table),
+                    status: 203,
+                    sent: NOW,
+                    version: Version(1),
+                    before: &|_| None,
+                };
+                let Some(segments) = parts.split(query, &request, response, &calendar) else {
+                    continue;
+                };
+                // Every row is kept, also through the stored format.
+                let rows = segments.into_iter().map(|(_, segment)| {
+                    let saved =
+                        format::encode(&segment.into_entry()).and_then(|it| format::decode(&it));
+                    saved
+                        .expect("an entry")
+                        .segment()
+                        .expect("a segment")
+                        .expand()
+                        .map_or(0, |it| it.rows())
                 });
-                assert!(kept.is_none_or(|kept: usize| kept == table.rows()));
+                assert_eq!(rows.sum::<usize>(), table.rows());
             }
         }
         for source in
@@ -138,7 +155,7 @@ pub fn cache_headers(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let (response, request) = text.split_once("\n\n").unwrap_or((&text, ""));
     let (mut stored, mut request) = (headers(response), headers(request));
-    let context = policy::Context {
+    let context = policy::PolicyContext {
         is_stale_by_rule: false,
         has_credential: false,
         rule_max_age: None,
@@ -146,22 +163,22 @@ pub fn cache_headers(input: &[u8]) {
         stale_if_error: None,
     };
     if let Some(policy) = policy::Policy::of(StatusCode::OK, &stored, &context, NOW, NOW) {
-        let demands = policy::Demands {
+        let requirements = policy::Requirements {
             oldest: Duration::MAX,
             min_fresh: Duration::MAX,
             max_stale: Some(Duration::MAX),
         };
-        policy.standing(NOW, &demands);
-        policy.may_stand_in(Moment::NEVER, &demands, None);
+        policy.reuse(NOW, &requirements);
+        policy.may_serve_on_error(Moment::NEVER, &requirements, None);
     }
     vary::selector(&stored, &request);
-    Credentials::of(&request, "key=1&a=2", &CONFIG.upstream);
+    credentials::find(&request, "key=1&a=2", &CONFIG.root().upstream);
     wire::Gzip::wanted_by(&request);
     links::redirect(
         &mut stored,
         "/a/b?c",
-        &links::Door { host: "here", prefix: "/as/app", credential: "key=1" },
-        &CONFIG.upstream,
+        &links::PublicBase { host: "here", prefix: "/as/app", credential: "key=1" },
+        &CONFIG.root().upstream,
     );
     let mut response = Response::new(bytes::Bytes::from_static(b"0123456789"));
     *response.headers_mut() = conditional::freshened(&stored, &request);
@@ -172,11 +189,11 @@ pub fn cache_headers(input: &[u8]) {
 
 /// The headers of answers that come a second apart, with blank lines between them.
 pub fn limit_headers(input: &[u8]) {
-    for profile in [Profile::MarketData, Profile::Http] {
+    for dialect in [&MarketDataDialect as &dyn Dialect, &StandardDialect] {
         let (mut ledger, mut now) = (Ledger::default(), NOW);
         for answer in String::from_utf8_lossy(input).split("\n\n") {
             let mut headers = headers(answer);
-            let signals = Signals::read(&headers, profile, now);
+            let signals = dialect.signals(&headers, now);
             signals.empty_for(now);
             ledger.preflight("/a", 1, now);
             let ticket = ledger.begin("/a", 1, now);

@@ -3,64 +3,83 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::filter::Filter;
-use super::item::Item;
-use super::store::{FILE_NAME, Shelf, Store, StoreError};
-use crate::offload::step_back;
+use super::filter::KeyFilter;
+use super::invalidation::Invalidation;
+use super::pending::PendingChanges;
+use super::store::{FILE_NAME, MAX_LEDGERS, Store, StoreError};
+use crate::api::{Entry, Group};
+use crate::version::Version;
 
-/// Writes wait this long for company, so that a price that ticks is written once.
+/// Writes are collected for this long, so that a price that ticks is written once.
 const LINGER: Duration = Duration::from_millis(200);
-/// A disk that cannot keep up loses writes past this, rather than filling memory.
-const MAX_PENDING_BYTES: usize = 192 << 20;
 /// A reader waits for at most one such transaction.
 const BATCH_BYTES: usize = 1 << 20;
 const RETRY_AFTER: Duration = Duration::from_secs(60);
+/// Past this many invalidations that the disk has refused, nothing on it is believed any more.
+const MAX_UNWRITTEN_CUTOFFS: usize = 100_000;
 
-#[derive(Debug)]
 pub struct Disk {
     dir: PathBuf,
     cap: u64,
-    state: Mutex<State>,
-    filter: Mutex<Filter>,
-    pending: Mutex<Pending>,
+    connection: Mutex<StoreConnection>,
+    filter: Mutex<KeyFilter>,
+    queue: Mutex<WriteQueue>,
     arrived: Condvar,
     /// Held from taking a batch until it is written, so that a purge cannot miss it.
-    writing: Mutex<()>,
+    flushing: Mutex<()>,
+    /// The last ledger of each account, to write again if the store has to be replaced.
+    ledgers: Mutex<HashMap<String, Vec<u8>>>,
+    is_distrusted: AtomicBool,
+    is_closed: AtomicBool,
     bytes: AtomicU64,
 }
 
-#[derive(Debug, Default)]
-struct State {
+#[derive(Default)]
+struct StoreConnection {
     store: Option<Store>,
-    troubled: Option<Instant>,
+    failed_at: Option<Instant>,
 }
 
-#[derive(Debug, Default)]
-struct Pending {
-    items: HashMap<Arc<str>, Item>,
-    ledgers: HashMap<String, Vec<u8>>,
-    bytes: usize,
+#[derive(Default)]
+struct WriteQueue {
+    being_written: Arc<PendingChanges>,
+    next: PendingChanges,
 }
 
 impl Disk {
     pub fn open(dir: PathBuf, cap: u64) -> Arc<Self> {
-        let (state, filter, pending, writing) = Default::default();
+        let (
+            connection,
+            filter,
+            queue,
+            arrived,
+            flushing,
+            ledgers,
+            is_distrusted,
+            is_closed,
+            bytes,
+        ) = Default::default();
         let disk = Arc::new(Self {
             dir,
             cap,
-            state,
+            connection,
             filter,
-            pending,
-            writing,
-            arrived: Condvar::new(),
-            bytes: AtomicU64::new(0),
+            queue,
+            arrived,
+            flushing,
+            ledgers,
+            is_distrusted,
+            is_closed,
+            bytes,
         });
+        let saved = disk.with_store(Store::ledgers).unwrap_or_default();
+        disk.ledgers.lock().extend(saved);
         disk.measure();
         let writer = disk.clone();
         if let Err(error) =
@@ -72,46 +91,66 @@ impl Disk {
     }
 
     pub fn may_have(&self, key: &str) -> bool {
-        self.filter.lock().may_have(key)
+        self.filter.lock().may_have(key) && !self.is_distrusted.load(Relaxed)
     }
 
-    pub fn put(&self, key: Arc<str>, item: Item) {
+    pub fn put(&self, key: Arc<str>, group: Group, entry: Entry) {
         self.filter.lock().add(&key);
-        let mut pending = self.pending.lock();
-        if pending.bytes < MAX_PENDING_BYTES {
-            pending.bytes += item.weight();
-            pending.bytes -=
-                pending.items.insert(key, item).map_or(0, |replaced| replaced.weight());
-            self.arrived.notify_one();
-        }
+        self.enqueue(|next| next.put(key, group, entry));
+    }
+
+    pub fn invalidate(&self, invalidation: &Invalidation) {
+        self.enqueue(|next| next.invalidate(invalidation));
     }
 
     pub fn put_ledger(&self, account: String, ledger: Vec<u8>) {
-        self.pending.lock().ledgers.insert(account, ledger);
+        let mut known = self.ledgers.lock();
+        if known.len() < MAX_LEDGERS || known.contains_key(&account) {
+            known.insert(account.clone(), ledger.clone());
+        }
+        self.enqueue(|next| drop(next.ledgers.insert(account, ledger)));
+    }
+
+    fn enqueue(&self, change: impl FnOnce(&mut PendingChanges)) {
+        change(&mut self.queue.lock().next);
         self.arrived.notify_one();
     }
 
     /// Blocks. An unreadable disk has nothing.
-    pub fn get_each(&self, keys: &[String]) -> Vec<Option<Item>> {
-        let mut stored =
-            self.with_store(|store| store.get_each(keys)).unwrap_or_default().into_iter();
-        let unwritten = |key: &String| self.pending.lock().items.get(key.as_str()).cloned();
-        keys.iter()
-            .map(|key| (unwritten(key), stored.next().flatten()))
-            .map(|(item, bytes)| item.or_else(|| Item::decode(&bytes?)))
-            .collect()
+    pub fn get(&self, key: &str, group: Group) -> Option<Entry> {
+        // The queue is read first: a change that leaves it meanwhile is then applied twice, not missed.
+        let queue = self.queue.lock();
+        let (earlier, later) =
+            (queue.being_written.change_to(key, group), queue.next.change_to(key, group));
+        drop(queue);
+        later(earlier(self.with_store(|store| store.get(key)).ok().flatten()))
     }
 
     pub fn ledgers(&self) -> Vec<(String, Vec<u8>)> {
-        self.with_store(Store::ledgers).unwrap_or_default()
+        self.ledgers.lock().clone().into_iter().collect()
     }
 
-    /// Blocks. Returns the keys removed.
-    pub fn remove(&self, doomed: &dyn Fn(&str) -> bool) -> Result<Vec<String>, StoreError> {
+    /// Blocks.
+    pub fn newest_version(&self) -> Version {
+        self.with_store(|store| store.newest_version()).unwrap_or_default()
+    }
+
+    /// Blocks. Removes the matching entries from before `version`, and returns their keys.
+    pub fn remove(
+        &self,
+        version: Version,
+        matches: &dyn Fn(&str) -> bool,
+    ) -> Result<Vec<String>, StoreError> {
         self.flush();
-        let removed = self.with_store(|store| store.remove(doomed));
+        let removed = self.with_store(|store| store.remove(version, matches));
+        // What could not be removed must at least not be served.
+        self.is_distrusted.fetch_or(removed.is_err(), Relaxed);
         self.measure();
         removed
+    }
+
+    pub fn remove_damaged(&self) -> Result<(), StoreError> {
+        Store::remove_damaged(&self.dir)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -119,57 +158,84 @@ impl Disk {
     }
 
     /// Blocks until all that was put before is written.
-    fn flush(&self) {
-        let _writing = self.writing.lock();
-        let Pending { items, ledgers, .. } = std::mem::take(&mut *self.pending.lock());
-        let write = |shelf, rows: &[(String, Vec<u8>)]| {
-            if !rows.is_empty() {
-                let _ = self.with_store(|store| store.put(shelf, rows));
-            }
+    pub fn flush(&self) {
+        let _flushing = self.flushing.lock();
+        let changes = {
+            let mut queue = self.queue.lock();
+            queue.being_written = Arc::new(std::mem::take(&mut queue.next));
+            queue.being_written.clone()
         };
-        write(Shelf::Ledgers, &Vec::from_iter(ledgers));
-        // The days of a series are read together, and in order they land on neighbouring pages.
-        let mut items = Vec::from_iter(items);
-        items.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        for (key, value) in items.into_iter().filter_map(|(key, item)| Some((key, item.encode()?)))
-        {
-            bytes += key.len() + value.len();
-            batch.push((key.to_string(), value));
-            if bytes >= BATCH_BYTES {
-                write(Shelf::Items, &std::mem::take(&mut batch));
-                bytes = 0;
+        if changes.is_empty() {
+            return;
+        }
+        let _ = self.with_store(|store| store.put_ledgers(&changes.ledgers));
+        if self.with_store(|store| store.invalidate(&changes.cutoffs)).is_ok() {
+            self.write_entries(&changes);
+        } else {
+            self.retry_later(&changes);
+        }
+        self.queue.lock().being_written = Arc::default();
+        self.measure();
+    }
+
+    fn write_entries(&self, changes: &PendingChanges) {
+        let valid = changes.entries.iter().filter(|(key, _)| changes.entry(key).is_some());
+        let mut entries =
+            Vec::from_iter(valid.map(|(key, (group, entry))| (&**key, *group, entry)));
+        // The store evicts in the order of writing.
+        entries.sort_unstable_by_key(|(key, _, entry)| (entry.newest, *key));
+        let mut bytes = 0;
+        let batches = entries.split_inclusive(|(.., entry)| {
+            bytes = bytes % BATCH_BYTES + entry.weight();
+            bytes >= BATCH_BYTES
+        });
+        for batch in batches {
+            if self.with_store(|store| store.put(batch)).is_err() {
+                let next = &mut self.queue.lock().next;
+                batch.iter().for_each(|(_, group, entry)| next.give_up_on(*group, entry));
             }
         }
-        write(Shelf::Items, &batch);
-        self.measure();
+    }
+
+    /// The invalidations stay pending, so reads still obey them. The entries are given up.
+    fn retry_later(&self, failed: &PendingChanges) {
+        let next = &mut self.queue.lock().next;
+        if next.cutoffs.len() + failed.cutoffs.len() > MAX_UNWRITTEN_CUTOFFS {
+            return self.is_distrusted.store(true, Relaxed);
+        }
+        for (group, cutoff) in &failed.cutoffs {
+            next.invalidate(&Invalidation { group: *group, version: cutoff.version, except: None });
+        }
+        failed.entries.values().for_each(|(group, entry)| next.give_up_on(*group, entry));
     }
 
     /// Blocks. Leaves one file with everything in it.
     pub fn close(&self) {
         self.flush();
-        self.state.lock().store = None;
+        self.is_closed.store(true, Relaxed);
+        self.connection.lock().store = None;
     }
 
-    /// Reads the keys a page at a time, so that lookups and writes go on meanwhile.
-    fn fill_filter(&self) {
-        let mut last = String::new();
-        while let Ok(mut keys) = self.with_store(|store| store.keys_after(&last)) {
-            keys.iter().for_each(|key| self.filter.lock().add(key));
-            let Some(key) = keys.pop() else { return self.filter.lock().is_complete = true };
-            last = key;
+    fn keep_writing(&self) {
+        // Both go a batch at a time, so that lookups and writes go on meanwhile.
+        while self.with_store(Store::migrate_batch).unwrap_or(false) {
+            self.flush();
+        }
+        self.measure();
+        self.fill_filter();
+        loop {
+            self.arrived.wait_while(&mut self.queue.lock(), |queue| queue.next.is_empty());
+            std::thread::sleep(LINGER);
             self.flush();
         }
     }
 
-    fn keep_writing(&self) {
-        step_back();
-        self.fill_filter();
-        loop {
-            self.arrived.wait_while(&mut self.pending.lock(), |pending| {
-                pending.items.is_empty() && pending.ledgers.is_empty()
-            });
-            std::thread::sleep(LINGER);
+    fn fill_filter(&self) {
+        let mut last = String::new();
+        while let Ok(Some(mut keys)) = self.with_store(|store| store.keys_after(&last)) {
+            keys.iter().for_each(|key| self.filter.lock().add(key));
+            let Some(key) = keys.pop() else { return self.filter.lock().is_complete = true };
+            last = key;
             self.flush();
         }
     }
@@ -182,40 +248,42 @@ impl Disk {
         &self,
         mut work: impl FnMut(&mut Store) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        let mut state = self.state.lock();
-        let warned = state.troubled.is_some_and(|at| at.elapsed() < RETRY_AFTER);
-        if state.store.is_none() && warned {
+        let mut connection = self.connection.lock();
+        let has_warned = connection.failed_at.is_some_and(|at| at.elapsed() < RETRY_AFTER);
+        if connection.store.is_none() && (has_warned || self.is_closed.load(Relaxed)) {
             return Err(StoreError::Unavailable(
                 "it could not be opened; the log says why".to_owned(),
             ));
         }
-        let mut attempt = |state: &mut State| match &mut state.store {
+        let mut attempt = |connection: &mut StoreConnection| match &mut connection.store {
             Some(store) => work(store),
             none => work(none.insert(Store::open(&self.dir, self.cap)?)),
         };
         let path = || self.dir.join(FILE_NAME);
-        let mut result = attempt(&mut state);
+        let mut result = attempt(&mut connection);
         if let Err(damage @ StoreError::Damaged(_)) = &result {
-            state.store = None;
+            connection.store = None;
             result = Store::set_aside(&self.dir)
                 .inspect(|aside| {
                     tracing::warn!(
-                        "{} is set aside as {}, and history will be bought again: {damage}",
+                        "{} is set aside as {}, and history will be fetched again: {damage}",
                         path().display(),
                         aside.display()
                     );
+                    let ledgers = self.ledgers.lock();
+                    self.enqueue(|next| next.ledgers.extend(ledgers.clone()));
                 })
-                .and_then(|_| attempt(&mut state));
+                .and_then(|_| attempt(&mut connection));
         }
-        if let (Err(error), false) = (&result, warned) {
+        if let (Err(error), false) = (&result, has_warned) {
             tracing::warn!(
                 "{} cannot be used, so history and the ledger may not survive a restart: {error}",
                 path().display()
             );
-            state.troubled = Some(Instant::now());
+            connection.failed_at = Some(Instant::now());
         }
-        // `fair`, so that a reader gets in between the batches of a long write.
-        parking_lot::MutexGuard::unlock_fair(state);
+        // Fair, so that a reader gets in between the batches of a long write.
+        MutexGuard::unlock_fair(connection);
         result
     }
 }

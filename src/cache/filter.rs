@@ -9,20 +9,20 @@ const WORDS: usize = 1 << 18;
 /// A Bloom filter with both of a key's bits in one word. A key that has been evicted stays in it
 /// until the next start, which costs only a lookup.
 #[derive(Debug)]
-pub struct Filter {
+pub struct KeyFilter {
     words: Vec<u64>,
     hasher: foldhash::quality::RandomState,
     /// Until every stored key has been added, any key may be there.
     pub is_complete: bool,
 }
 
-impl Default for Filter {
+impl Default for KeyFilter {
     fn default() -> Self {
         Self { words: vec![0; WORDS], hasher: Default::default(), is_complete: false }
     }
 }
 
-impl Filter {
+impl KeyFilter {
     pub fn add(&mut self, key: &str) {
         let (word, bits) = self.place(key);
         self.words[word] |= bits;

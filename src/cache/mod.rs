@@ -1,177 +1,276 @@
-//! Memory first, then disk. The cache evicts by size alone: whether an item is fresh is the
+//! Memory first, then disk. The cache evicts by size alone: whether an entry is fresh is the
 //! reader's question, and an old one is still worth having when the upstream fails.
+//!
+//! It is the only place that decides whether a write may replace an entry. The rules are in `order.rs`.
 
-mod aliases;
 mod disk;
 mod filter;
-mod headers;
-mod item;
+pub mod format;
+mod format1;
+mod invalidation;
+mod migration;
+mod order;
+mod pending;
 mod store;
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use moka::policy::EvictionPolicy;
+use parking_lot::Mutex;
 
-pub use self::aliases::{Alias, Aliases};
 use self::disk::Disk;
-pub use self::headers::Headers;
-pub use self::item::{Item, Stored, Variant, Variants};
-pub use self::store::{FILE_NAME, StoreError, VERSION as FORMAT};
-use crate::clock::Moment;
-use crate::config;
-use crate::marketdata::pieces::Piece;
+pub use self::invalidation::Invalidation;
+pub use self::order::Watch;
+use self::order::{GroupState, KeyState, WriteOrder};
+pub use self::store::{FILE_NAME, StoreError};
+use crate::api::{Derived, Entry, Group, Keep, KeyMatcher, Write};
+use crate::budget::ledger::Ledger;
+use crate::clock::Clock;
+use crate::config::CacheSettings;
 use crate::offload::off_thread;
+use crate::version::Version;
 
-/// A disk slower than this is treated as not having the item.
-const DISK_PATIENCE: Duration = Duration::from_secs(2);
-const LEFT_WHOLE: Duration = Duration::from_secs(600);
+/// A disk slower than this is treated as not having the entry.
+const DISK_TIMEOUT: Duration = Duration::from_secs(2);
+/// Derived entries get this fraction of memory, so they can never evict what cost credits.
+const DERIVED_SHARE: u64 = 8;
+/// What a derived entry takes to remember one source.
+const PER_SOURCE: usize = 200;
+const LARGE_ENTRY: usize = 256 * 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keep {
-    InMemory,
-    /// With the other replicas too, if there are any.
-    Shared,
-    /// Shared, and on disk.
-    OnDisk,
-}
+type Memory<V> = moka::sync::Cache<Arc<str>, V, foldhash::quality::RandomState>;
 
-impl Keep {
-    pub fn of(is_shared: bool, on_disk: bool) -> Self {
-        match (is_shared, on_disk) {
-            (_, true) => Self::OnDisk,
-            (true, false) => Self::Shared,
-            (false, false) => Self::InMemory,
-        }
-    }
+pub struct Cache {
+    fetched: Memory<FetchedEntry>,
+    derived: Memory<Arc<DerivedEntry>>,
+    /// Held while memory changes, so that a check and its write are one step.
+    order: Mutex<WriteOrder>,
+    /// Each purge ends every derived entry.
+    purges: AtomicU64,
+    disk: Option<Arc<Disk>>,
 }
 
 #[derive(Clone)]
-pub struct Cache {
-    memory: moka::sync::Cache<Arc<str>, Item, foldhash::quality::RandomState>,
-    disk: Option<Arc<Disk>>,
-    /// Hands an item to the other replicas.
-    pub share: Option<Arc<Share>>,
+struct FetchedEntry {
+    entry: Entry,
+    group: Arc<GroupState>,
 }
 
-type Share = dyn Fn(&Arc<str>, &Item) + Send + Sync;
+struct DerivedEntry {
+    entry: Entry,
+    /// Each source, with its count of writes and its version when it was read.
+    sources: Vec<(Arc<KeyState>, u64, Version)>,
+    purges: u64,
+}
 
 impl Cache {
-    pub fn open(settings: &config::Cache) -> Self {
-        let memory = moka::sync::Cache::builder()
-            .max_capacity(settings.memory)
-            // The default policy may turn away an entry that was just paid for.
-            .eviction_policy(EvictionPolicy::lru())
-            .weigher(|key: &Arc<str>, item: &Item| {
-                u32::try_from(key.len() + item.weight()).unwrap_or(u32::MAX)
-            })
-            .build_with_hasher(foldhash::quality::RandomState::default());
+    pub fn open(settings: &CacheSettings, clock: &Clock) -> Arc<Self> {
         if settings.disk > 0 && settings.state_dir.is_none() {
             tracing::warn!(
                 "history will not survive a restart: there is no home directory, and cache.state_dir is not set"
             );
         }
         let dir = settings.state_dir.clone().filter(|_| settings.disk > 0);
-        Self { memory, share: None, disk: dir.map(|dir| Disk::open(dir, settings.disk)) }
+        let disk = dir.map(|dir| Disk::open(dir, settings.disk));
+        disk.iter().for_each(|disk| clock.observe(disk.newest_version()));
+        let for_derived = settings.memory / DERIVED_SHARE;
+        Arc::new(Self {
+            fetched: memory(settings.memory - for_derived, |it: &FetchedEntry| it.entry.weight()),
+            derived: memory(for_derived, |it: &Arc<DerivedEntry>| {
+                it.entry.weight() + it.sources.len() * PER_SOURCE
+            }),
+            order: Mutex::default(),
+            purges: AtomicU64::new(0),
+            disk,
+        })
     }
 
-    pub fn get(&self, key: &str) -> Option<Item> {
-        self.memory.get(key)
+    /// What the upstream sent, however old, unless it has been invalidated.
+    pub fn get(&self, key: &str) -> Option<Entry> {
+        self.valid(key).map(|it| it.entry)
     }
 
-    pub fn response(&self, key: &str) -> Option<Arc<Stored>> {
-        if let Item::Response(stored) = self.get(key)? { Some(stored) } else { None }
-    }
-
-    pub fn piece(&self, key: &str) -> Option<Arc<Piece>> {
-        if let Item::Piece(piece) = self.get(key)? { Some(piece) } else { None }
-    }
-
-    pub fn insert(&self, key: &str, item: Item, keep: Keep) {
-        let (key, large) = (Arc::<str>::from(key), item.weight() > 256 * 1024);
-        if let (Some(disk), Keep::OnDisk) = (&self.disk, keep) {
-            disk.put(key.clone(), item.clone());
-        }
-        if let Some(share) = self.share.as_ref().filter(|_| keep != Keep::InMemory) {
-            share(&key, &item);
-        }
-        self.memory.insert(key, item);
-        // The size bound is enforced only every few dozen writes, which is too late for large ones.
-        if large {
-            self.memory.run_pending_tasks();
-        }
-    }
-
-    /// Takes in another replica's item, and returns what is now under the key.
-    pub fn adopt(&self, key: &str, theirs: Item) -> Item {
-        let join = |ours: Option<moka::Entry<_, Item>>| {
-            ours.iter().fold(theirs, |theirs, ours| theirs.joined_with(ours.value()))
+    /// What was made from other entries, if they are all unchanged.
+    pub fn get_derived(&self, key: &str) -> Option<Entry> {
+        let derived = self.derived.get(key)?;
+        let is_unchanged = |(source, writes, version): &(Arc<KeyState>, u64, Version)| {
+            source.writes() == *writes && !source.group.outdates(&source.key, *version)
         };
-        self.memory.entry(key.into()).and_upsert_with(join).into_value()
+        (derived.purges == self.purges.load(Relaxed) && derived.sources.iter().all(is_unchanged))
+            .then(|| derived.entry.clone())
     }
 
-    /// An answer of this family could not be taken apart. Its requests are forwarded as they come
-    /// for a while, so that they do not each pay twice.
-    pub fn leave_whole(&self, family: &str, now: Moment) {
-        self.insert(family, Item::Opaque(now + LEFT_WHOLE), Keep::InMemory);
+    fn valid(&self, key: &str) -> Option<FetchedEntry> {
+        self.fetched.get(key).filter(|it| !it.group.outdates(key, it.entry.oldest))
     }
 
-    pub fn is_left_whole(&self, family: &str, now: Moment) -> bool {
-        matches!(self.get(family), Some(Item::Opaque(until)) if now < until)
+    /// To be called before the data for these keys is asked for.
+    pub fn watch(&self, keys: Vec<(Arc<str>, Group)>) -> Watch {
+        self.order.lock().watch(keys)
     }
 
-    /// Brings whichever of `keys` are only on disk into memory, and returns those by position.
-    pub async fn load(&self, keys: &[impl AsRef<str>]) -> Vec<(usize, Item)> {
+    /// Whether a fetch of this version was overtaken by an invalidation or a purge of `key`.
+    pub fn is_invalidated(&self, watch: &Watch, key: &str, version: Version) -> bool {
+        watch.state(key).is_none_or(|state| self.order.lock().is_invalidated(watch, state, version))
+    }
+
+    /// Merges a write into its key's entry. Returns false if it is out of date, and was dropped.
+    pub fn store(&self, watch: &Watch, Write { key, entry, keep }: &Write) -> bool {
+        let Some(state) = watch.state(key) else { return false };
+        let mut order = self.order.lock();
+        let present = self.get(key);
+        if !order.admit(watch, state, entry, present.is_some()) {
+            return false;
+        }
+        if let (Some(disk), Keep::OnDisk) = (&self.disk, keep) {
+            disk.put(key.clone(), state.group.group, entry.clone());
+        }
+        self.insert(
+            state,
+            present.map_or_else(|| entry.clone(), |present| present.merged_with(entry)),
+        );
+        true
+    }
+
+    fn insert(&self, state: &KeyState, entry: Entry) {
+        let is_large = entry.weight() > LARGE_ENTRY;
+        self.fetched.insert(state.key.clone(), FetchedEntry { entry, group: state.group.clone() });
+        // The size bound is enforced only every few dozen writes, which is too late for large ones.
+        if is_large {
+            self.fetched.run_pending_tasks();
+        }
+    }
+
+    /// Keeps a derived value, unless one of its sources has changed since it was read.
+    pub fn store_derived(&self, Derived { key, value, sources }: Derived) {
+        let version = sources.iter().map(|(_, read)| read.newest).max().unwrap_or_default();
+        let mut order = self.order.lock();
+        let still_current = |(key, read): (Arc<str>, Entry)| {
+            let current = self.valid(&key).filter(|it| it.entry.is_same_as(&read))?;
+            let state = order.key_state(key, &current.group);
+            let writes = state.writes();
+            Some((state, writes, read.oldest))
+        };
+        let Some(sources) = sources.into_iter().map(still_current).collect() else { return };
+        let entry = Entry::new(value, version);
+        let is_large = entry.weight() > LARGE_ENTRY;
+        self.derived.insert(
+            key,
+            Arc::new(DerivedEntry { entry, sources, purges: self.purges.load(Relaxed) }),
+        );
+        if is_large {
+            self.derived.run_pending_tasks();
+        }
+    }
+
+    /// Brings into memory whichever of `keys` are only on disk, and returns those entries too, since
+    /// memory may be too small to keep them.
+    pub async fn load(
+        self: &Arc<Self>,
+        keys: &[Arc<str>],
+        group_of: impl Fn(&str) -> Group,
+    ) -> Vec<(Arc<str>, Entry)> {
         let Some(disk) = self.disk.clone() else { return Vec::new() };
-        let absent = keys
-            .iter()
-            .map(AsRef::as_ref)
-            .enumerate()
-            .filter(|(_, key)| disk.may_have(key) && !self.memory.contains_key(*key));
-        let (places, keys): (Vec<usize>, Vec<String>) =
-            absent.map(|(place, key)| (place, key.to_owned())).unzip();
-        if keys.is_empty() {
+        let absent = keys.iter().filter(|key| disk.may_have(key) && self.valid(key).is_none());
+        let absent = Vec::from_iter(absent.map(|key| (key.clone(), group_of(key))));
+        if absent.is_empty() {
             return Vec::new();
         }
-        let memory = self.memory.clone();
+        let (cache, watch) = (self.clone(), self.watch(absent.clone()));
         let loading = off_thread(move || {
-            let found = places.into_iter().zip(disk.get_each(&keys)).zip(keys);
-            // Whatever reached memory in the meantime is newer.
-            found
-                .filter_map(|((place, item), key)| {
-                    Some((place, memory.entry(key.into()).or_insert(item?).into_value()))
-                })
-                .collect()
+            let load =
+                |(key, _): (Arc<str>, _)| Some((key.clone(), cache.load_one(&disk, &watch, &key)?));
+            absent.into_iter().filter_map(load).collect()
         });
-        tokio::time::timeout(DISK_PATIENCE, loading).await.unwrap_or_default()
+        tokio::time::timeout(DISK_TIMEOUT, loading).await.unwrap_or_default()
     }
 
-    /// Blocks. Returns how many items were removed.
-    pub fn remove(&self, doomed: &dyn Fn(&str) -> bool) -> Result<usize, StoreError> {
-        // Disk first, or a request could load an item back from it.
-        let on_disk = self.disk.as_ref().map_or(Ok(Vec::new()), |disk| disk.remove(doomed));
-        let in_memory: Vec<_> =
-            self.memory.iter().map(|(key, _)| key).filter(|key| doomed(key)).collect();
-        in_memory.iter().for_each(|key| self.memory.invalidate(&***key));
-        self.memory.run_pending_tasks();
-        let on_disk = on_disk?;
-        Ok(on_disk
-            .iter()
-            .map(String::as_str)
-            .chain(in_memory.iter().map(|key| &***key))
-            .collect::<HashSet<_>>()
-            .len())
+    /// Blocks. A write during the read may since have been evicted, so then the key is read again.
+    fn load_one(&self, disk: &Disk, watch: &Watch, key: &str) -> Option<Entry> {
+        const TRIES: usize = 3;
+        let state = watch.state(key)?;
+        for _ in 0..TRIES {
+            let writes = {
+                let _no_write_is_half_done = self.order.lock();
+                state.writes()
+            };
+            let saved = disk.get(key, state.group.group)?;
+            let order = self.order.lock();
+            if order.is_invalidated(watch, state, saved.oldest) {
+                return None;
+            }
+            if state.writes() == writes {
+                let entry = self
+                    .get(key)
+                    .map_or_else(|| saved.clone(), |present| present.merged_with(&saved));
+                self.insert(state, entry.clone());
+                return Some(entry);
+            }
+        }
+        None
     }
 
-    pub fn save_ledger(&self, account: &str, ledger: Vec<u8>) {
-        if let Some(disk) = &self.disk {
-            disk.put_ledger(account.to_owned(), ledger);
+    /// Covers memory, the disk, and fetches under way.
+    pub fn invalidate(&self, invalidation: &Invalidation) {
+        let mut order = self.order.lock();
+        order.invalidate(invalidation);
+        self.disk.iter().for_each(|disk| disk.invalidate(invalidation));
+    }
+
+    /// Blocks, and returns how many entries were removed. `once_hidden` is called as soon as no request
+    /// can see a matching entry from before `version`, be it in memory, on disk or still being fetched.
+    pub fn purge(
+        &self,
+        version: Version,
+        matches: KeyMatcher,
+        once_hidden: impl FnOnce(),
+    ) -> Result<usize, StoreError> {
+        let number = self.order.lock().begin_purge(version, matches.clone());
+        let keys =
+            self.fetched.iter().filter(|(key, it)| it.entry.oldest < version && matches(key));
+        let mut removed: HashSet<Arc<str>> = keys.map(|(key, _)| Arc::clone(&*key)).collect();
+        for key in &removed {
+            let _order = self.order.lock();
+            self.fetched.invalidate(key);
+        }
+        {
+            let _order = self.order.lock();
+            self.purges.fetch_add(1, Relaxed);
+            self.derived.invalidate_all();
+        }
+        once_hidden();
+        let on_disk =
+            self.disk.as_ref().map_or(Ok(Vec::new()), |disk| disk.remove(version, &*matches));
+        self.order.lock().end_purge(number);
+        removed.extend(on_disk?.into_iter().map(Arc::from));
+        Ok(removed.len())
+    }
+
+    /// Blocks. Deletes the copies of damaged stores.
+    pub fn remove_damaged_stores(&self) -> Result<(), StoreError> {
+        self.disk.as_ref().map_or(Ok(()), |disk| disk.remove_damaged())
+    }
+
+    /// Waits briefly for the disk to take what is pending, so that a crash cannot undo it.
+    pub async fn flush(&self) {
+        if let Some(disk) = self.disk.clone() {
+            let _ = tokio::time::timeout(DISK_TIMEOUT, off_thread(move || disk.flush())).await;
         }
     }
 
-    pub fn saved_ledgers(&self) -> Vec<(String, Vec<u8>)> {
-        self.disk.as_ref().map(|disk| disk.ledgers()).unwrap_or_default()
+    pub fn save_ledger(&self, account: &str, ledger: &Ledger) {
+        if let Some((disk, json)) = self.disk.as_ref().zip(ledger.encode()) {
+            disk.put_ledger(account.to_owned(), json);
+        }
+    }
+
+    /// By account id.
+    pub fn saved_ledgers(&self) -> Vec<(String, Ledger)> {
+        let saved = self.disk.iter().flat_map(|disk| disk.ledgers());
+        saved.filter_map(|(account, json)| Some((account, Ledger::decode(&json)?))).collect()
     }
 
     /// Blocks until everything is on disk.
@@ -179,13 +278,25 @@ impl Cache {
         self.disk.iter().for_each(|disk| disk.close());
     }
 
-    /// Items in memory, their bytes, and the bytes on disk.
+    /// Entries in memory, their bytes, and the bytes on disk.
     pub fn sizes(&self) -> (u64, u64, u64) {
-        self.memory.run_pending_tasks();
+        self.fetched.run_pending_tasks();
+        self.derived.run_pending_tasks();
         (
-            self.memory.entry_count(),
-            self.memory.weighted_size(),
+            self.fetched.entry_count() + self.derived.entry_count(),
+            self.fetched.weighted_size() + self.derived.weighted_size(),
             self.disk.as_ref().map_or(0, |disk| disk.bytes()),
         )
     }
+}
+
+fn memory<V: Clone + Send + Sync + 'static>(bytes: u64, weight: fn(&V) -> usize) -> Memory<V> {
+    moka::sync::Cache::builder()
+        .max_capacity(bytes)
+        // The default policy may turn away an entry that was just paid for.
+        .eviction_policy(EvictionPolicy::lru())
+        .weigher(move |key: &Arc<str>, value: &V| {
+            u32::try_from(key.len() + weight(value)).unwrap_or(u32::MAX)
+        })
+        .build_with_hasher(foldhash::quality::RandomState::default())
 }

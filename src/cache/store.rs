@@ -5,26 +5,30 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
+use super::invalidation::Cutoff;
+use super::{format, migration};
+use crate::api::{Entry, Group};
 use crate::clock::Clock;
+use crate::version::Version;
 
 pub const FILE_NAME: &str = "rationd.db";
-
-/// Covers the tables and the encoding of every value in them.
-pub const VERSION: i64 = 1;
-const MAX_LEDGERS: i64 = 1024;
+pub const MAX_LEDGERS: usize = 1024;
 
 /// Rows are replaced, never updated, so the lowest rowid is always the oldest write.
 const SCHEMA: &str = "
-    CREATE TABLE IF NOT EXISTS items (key TEXT NOT NULL UNIQUE, checksum INTEGER NOT NULL, value BLOB NOT NULL);
-    CREATE TABLE IF NOT EXISTS ledgers (key TEXT NOT NULL UNIQUE, checksum INTEGER NOT NULL, value BLOB NOT NULL);";
+    CREATE TABLE IF NOT EXISTS entries (key TEXT NOT NULL UNIQUE, group_id INTEGER NOT NULL, oldest INTEGER NOT NULL, checksum INTEGER NOT NULL, value BLOB NOT NULL);
+    CREATE INDEX IF NOT EXISTS entries_by_group ON entries (group_id);
+    CREATE TABLE IF NOT EXISTS ledgers (key TEXT NOT NULL UNIQUE, checksum INTEGER NOT NULL, value BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS clock (id INTEGER PRIMARY KEY, newest INTEGER NOT NULL);";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("it is damaged ({0})")]
     Damaged(String),
-    #[error("it was written by a newer rationd (format {0}, and this one reads {VERSION})")]
+    #[error("it was written by a newer rationd (format {0}, and this one reads {number})", number = format::NUMBER)]
     Newer(i64),
     #[error("{0}")]
     Unavailable(String),
@@ -47,19 +51,14 @@ impl From<std::io::Error> for StoreError {
     }
 }
 
-type Result<T> = std::result::Result<T, StoreError>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shelf {
-    Items,
-    /// Never evicted to make room for items.
-    Ledgers,
-}
+pub type Result<T> = std::result::Result<T, StoreError>;
 
 #[derive(Debug)]
 pub struct Store {
     db: Connection,
     cap: u64,
+    /// Some rows are still in format 1.
+    is_migrating: bool,
 }
 
 impl Store {
@@ -70,13 +69,13 @@ impl Store {
         fs::OpenOptions::new().create(true).append(true).mode(0o600).open(&path)?;
         let db = Connection::open(path)?;
         db.busy_timeout(Duration::from_millis(500))?;
-        let version = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if version > VERSION {
+        let version: i64 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if version > format::NUMBER {
             db.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
             return Err(StoreError::Newer(version));
         }
-        if version < VERSION {
-            db.execute_batch(&format!("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; BEGIN; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;"))?;
+        if version < format::NUMBER {
+            db.execute_batch(&format!("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; BEGIN; {SCHEMA} {} PRAGMA user_version = {}; COMMIT;", if version == 1 { migration::SCHEMA } else { "" }, format::NUMBER))?;
         }
         db.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST;")?;
         // The log is kept small beside the cap.
@@ -85,10 +84,10 @@ impl Store {
             "PRAGMA journal_size_limit = {log_bytes}; PRAGMA wal_autocheckpoint = {};",
             log_bytes / 4096
         ))?;
-        Ok(Self { db, cap })
+        Ok(Self { is_migrating: migration::is_needed(&db)?, db, cap })
     }
 
-    /// Moves a damaged store out of the way and says where to. It is never deleted.
+    /// Moves a damaged store out of the way and says where to. Only a purge of everything deletes it.
     pub fn set_aside(dir: &Path) -> Result<PathBuf> {
         let name = format!(
             "{FILE_NAME}.damaged-{}-{:04x}",
@@ -105,65 +104,119 @@ impl Store {
         Ok(dir.join(name))
     }
 
-    pub fn get_each(&mut self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
-        let snapshot = self.db.transaction()?;
-        let mut select =
-            snapshot.prepare_cached("SELECT checksum, value FROM items WHERE key = ?")?;
-        let get = |key: &String| {
-            let row = select.query_row([key], |row| Ok((row.get(0)?, row.get(1)?))).optional()?;
-            row.map(|(checksum, value)| verified(key, checksum, value)).transpose()
-        };
-        keys.iter().map(get).collect()
+    pub fn remove_damaged(dir: &Path) -> Result<()> {
+        for file in fs::read_dir(dir)? {
+            let file = file?;
+            if file.file_name().to_string_lossy().starts_with(&format!("{FILE_NAME}.damaged-")) {
+                fs::remove_file(file.path())?;
+            }
+        }
+        Ok(())
     }
 
-    pub fn keys_after(&mut self, last: &str) -> Result<Vec<String>> {
+    pub fn get(&mut self, key: &str) -> Result<Option<Entry>> {
+        if self.is_migrating {
+            let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            migration::migrate_key(&batch, key)?;
+            batch.commit()?;
+        }
+        read(&self.db, key)
+    }
+
+    /// Returns whether there is more to migrate.
+    pub fn migrate_batch(&mut self) -> Result<bool> {
+        if self.is_migrating {
+            let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let has_more = migration::migrate_batch(&batch)?;
+            shrink(&batch)?;
+            batch.commit()?;
+            self.is_migrating = has_more;
+        }
+        Ok(self.is_migrating)
+    }
+
+    /// `None` during a migration, when not every key is known.
+    pub fn keys_after(&mut self, last: &str) -> Result<Option<Vec<String>>> {
         let mut select = self
             .db
-            .prepare_cached("SELECT key FROM items WHERE key > ? ORDER BY key LIMIT 2000")?;
-        Ok(select.query_map([last], |row| row.get(0))?.collect::<rusqlite::Result<_>>()?)
+            .prepare_cached("SELECT key FROM entries WHERE key > ? ORDER BY key LIMIT 2000")?;
+        let keys = select.query_map([last], |row| row.get(0))?.collect::<rusqlite::Result<_>>()?;
+        Ok((!self.is_migrating).then_some(keys))
+    }
+
+    pub fn newest_version(&self) -> Result<Version> {
+        let newest: Option<i64> =
+            self.db.query_row("SELECT max(newest) FROM clock", [], |row| row.get(0))?;
+        Ok(Version(newest.unwrap_or(0).unsigned_abs()))
     }
 
     pub fn ledgers(&mut self) -> Result<Vec<(String, Vec<u8>)>> {
         let mut select = self.db.prepare("SELECT key, checksum, value FROM ledgers")?;
         let rows =
             select.query_map([], |row| Ok((row.get::<_, String>(0)?, row.get(1)?, row.get(2)?)))?;
-        rows.map(|row| {
-            row.map_err(StoreError::from).and_then(|(key, checksum, value)| {
-                verified(&key, checksum, value).map(|value| (key, value))
-            })
-        })
-        .collect()
+        let rows: Vec<(String, i64, Vec<u8>)> = rows.collect::<rusqlite::Result<_>>()?;
+        let intact =
+            rows.into_iter().filter(|(key, checksum, value)| is_intact(key, *checksum, value));
+        Ok(intact.map(|(key, _, value)| (key, value)).collect())
     }
 
-    pub fn put(&mut self, shelf: Shelf, rows: &[(String, Vec<u8>)]) -> Result<()> {
+    pub fn put_ledgers(&mut self, ledgers: &HashMap<String, Vec<u8>>) -> Result<()> {
+        if ledgers.is_empty() {
+            return Ok(());
+        }
         let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let table = if shelf == Shelf::Items { "items" } else { "ledgers" };
-        let mut insert =
-            batch.prepare_cached(&format!("INSERT OR REPLACE INTO {table} VALUES (?, ?, ?)"))?;
-        for (key, value) in rows
-            .iter()
-            .filter(|(_, value)| shelf == Shelf::Ledgers || (value.len() as u64) < self.cap / 2)
-        {
-            insert.execute((key, checksum(key, value), value))?;
+        for (key, value) in ledgers {
+            batch.prepare_cached("INSERT OR REPLACE INTO ledgers VALUES (?, ?, ?)")?.execute((
+                key,
+                checksum(key, value),
+                value,
+            ))?;
         }
-        drop(insert);
-        if shelf == Shelf::Ledgers {
-            batch.execute("DELETE FROM ledgers WHERE rowid NOT IN (SELECT rowid FROM ledgers ORDER BY rowid DESC LIMIT ?)", [MAX_LEDGERS])?;
-        }
-        evict(&batch, self.cap)?;
+        batch.execute("DELETE FROM ledgers WHERE rowid NOT IN (SELECT rowid FROM ledgers ORDER BY rowid DESC LIMIT ?)", [MAX_LEDGERS as i64])?;
         Ok(batch.commit()?)
     }
 
-    pub fn remove(&mut self, doomed: &dyn Fn(&str) -> bool) -> Result<Vec<String>> {
+    /// Merges each entry with the one that is saved under its key.
+    pub fn put(&mut self, entries: &[(&str, Group, &Entry)]) -> Result<()> {
         let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let mut keys = Vec::new();
-        for key in
-            batch.prepare("SELECT key FROM items")?.query_map([], |row| row.get::<_, String>(0))?
-        {
-            keys.extend(Some(key?).filter(|key| doomed(key)));
+        for (key, group, entry) in entries {
+            merge(&batch, key, *group, entry, self.cap / 2)?;
         }
-        for key in &keys {
-            batch.prepare_cached("DELETE FROM items WHERE key = ?")?.execute([key])?;
+        // Until a migration ends, the space that it will free still counts as used.
+        if !self.is_migrating {
+            evict(&batch, self.cap)?;
+        }
+        Ok(batch.commit()?)
+    }
+
+    pub fn invalidate(&mut self, cutoffs: &HashMap<Group, Cutoff>) -> Result<()> {
+        if cutoffs.is_empty() {
+            return Ok(());
+        }
+        let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        for (group, Cutoff { version, except }) in cutoffs {
+            let (spared, earlier) =
+                except.as_ref().map_or((None, *version), |(key, earlier)| (Some(&**key), *earlier));
+            batch
+            .prepare_cached("DELETE FROM entries WHERE group_id = ? AND oldest < CASE WHEN key IS ? THEN ? ELSE ? END")?
+            .execute((group.0.cast_signed(), spared, earlier.0.cast_signed(), version.0.cast_signed()))?;
+            if self.is_migrating {
+                migration::invalidate(&batch, *group)?;
+            }
+        }
+        Ok(batch.commit()?)
+    }
+
+    pub fn remove(
+        &mut self,
+        version: Version,
+        matches: &dyn Fn(&str) -> bool,
+    ) -> Result<Vec<String>> {
+        let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let mut keys =
+            delete_matching(&batch, "entries", &format!("oldest < {}", version.0), matches)?;
+        if self.is_migrating {
+            keys.extend(delete_matching(&batch, migration::OLD_TABLE, "TRUE", matches)?);
         }
         shrink(&batch)?;
         batch.commit()?;
@@ -175,6 +228,62 @@ impl Store {
     pub fn bytes(&self) -> Result<u64> {
         Ok(sizes(&self.db)?.0)
     }
+}
+
+/// A damaged row reads as absent, and so is fetched again and replaced.
+fn read(db: &Connection, key: &str) -> Result<Option<Entry>> {
+    let mut select = db.prepare_cached("SELECT checksum, value FROM entries WHERE key = ?")?;
+    let entry = select.query_row([key], |row| {
+        let saved = row.get::<_, i64>(0).ok().zip(row.get_ref(1)?.as_blob().ok());
+        Ok(saved
+            .filter(|(checksum, value)| is_intact(key, *checksum, value))
+            .and_then(|(_, value)| format::decode(value)))
+    });
+    Ok(entry.optional()?.flatten())
+}
+
+/// An entry over `max_bytes` is not saved, and takes the older one with it.
+pub fn merge(
+    db: &Connection,
+    key: &str,
+    group: Group,
+    entry: &Entry,
+    max_bytes: u64,
+) -> Result<()> {
+    let merged = read(db, key)?.map_or_else(|| entry.clone(), |saved| entry.merged_with(&saved));
+    let Some(value) = format::encode(&merged).filter(|value| (value.len() as u64) < max_bytes)
+    else {
+        db.prepare_cached("DELETE FROM entries WHERE key = ?")?.execute([key])?;
+        return Ok(());
+    };
+    db.prepare_cached("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?)")?.execute((
+        key,
+        group.0.cast_signed(),
+        merged.oldest.0.cast_signed(),
+        checksum(key, &value),
+        &value,
+    ))?;
+    db.prepare_cached("INSERT INTO clock VALUES (1, ?) ON CONFLICT DO UPDATE SET newest = max(newest, excluded.newest)")?
+        .execute([merged.newest.0.cast_signed()])?;
+    Ok(())
+}
+
+fn delete_matching(
+    db: &Connection,
+    table: &str,
+    condition: &str,
+    matches: &dyn Fn(&str) -> bool,
+) -> Result<Vec<String>> {
+    let mut keys = Vec::new();
+    for key in db
+        .prepare(&format!("SELECT key FROM {table} WHERE {condition}"))?
+        .query_map([], |row| row.get::<_, String>(0))?
+    {
+        keys.extend(Some(key?).filter(|key| matches(key)));
+    }
+    let mut delete = db.prepare(&format!("DELETE FROM {table} WHERE key = ?"))?;
+    keys.iter().try_for_each(|key| delete.execute([key]).map(drop))?;
+    Ok(keys)
 }
 
 /// The file's size, and how much of it is in use.
@@ -191,7 +300,7 @@ fn evict(db: &Connection, cap: u64) -> Result<()> {
     }
     // Going a little under the cap spares the next writes from doing this again.
     let mut oldest = db.prepare_cached(
-        "DELETE FROM items WHERE rowid IN (SELECT rowid FROM items ORDER BY rowid LIMIT 4)",
+        "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries ORDER BY rowid LIMIT 4)",
     )?;
     while sizes(db)?.1 > cap - (cap / 20).min(16 << 20) && oldest.execute([])? > 0 {}
     shrink(db)
@@ -209,8 +318,12 @@ fn checksum(key: &str, value: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-fn verified(key: &str, expected: u32, value: Vec<u8>) -> Result<Vec<u8>> {
-    (checksum(key, &value) == expected)
-        .then_some(value)
-        .ok_or_else(|| StoreError::Damaged("a checksum does not match".to_owned()))
+pub fn is_intact(key: &str, expected: i64, value: &[u8]) -> bool {
+    let is_intact = i64::from(checksum(key, value)) == expected;
+    if !is_intact {
+        tracing::warn!(
+            "a row of the store is damaged, and is ignored: its checksum does not match"
+        );
+    }
+    is_intact
 }

@@ -1,21 +1,29 @@
 //! `rationd check`: says what the daemon would run with. It writes no file and opens no connection.
 
+use std::sync::Arc;
+
 use bytesize::ByteSize;
 
-use super::{Outcome, live_check, say};
+use super::{CliResult, live_check, say};
+use crate::api::http::StandardDialect;
 use crate::cluster::Cluster;
-use crate::config::Config;
-use crate::fallback::Fallback;
+use crate::config::{ApiSettings, Config};
 use crate::upstream::Upstream;
 
-pub async fn check(config: Config, live: bool) -> Outcome {
-    let Config { server, upstream, cache, consumers, .. } = &config;
+pub async fn check(config: Config, live: bool) -> CliResult {
+    let (Config { server, cache, .. }, api) = (&config, config.root());
+    let ApiSettings { upstream, consumers, .. } = api;
     // Setting up each client is what brings a bad `ca_file` to light.
     let (failures, clock) = Default::default();
+    let (link, retry) = (upstream.link.clone(), api.retry.clone());
     let mistakes = [
-        Fallback::new(&config, &failures, &clock).err().map(|error| error.to_string()),
-        Cluster::start(&config, &clock).err().map(|error| error.to_string()),
-        Upstream::new("primary", upstream.link.clone(), config.retry.clone(), failures, clock)
+        crate::api::open(api, cache, &failures, &clock).err().map(|error| error.to_string()),
+        config
+            .cluster
+            .as_ref()
+            .and_then(|it| Cluster::start(it, api, &clock).err())
+            .map(|error| error.to_string()),
+        Upstream::new("primary", link, retry, Arc::new(StandardDialect), failures, clock)
             .err()
             .map(|error| error.to_string()),
     ];
@@ -44,7 +52,7 @@ pub async fn check(config: Config, live: bool) -> Outcome {
             if config.cluster.is_some() { "sharing through Redis" } else { "none configured" }
                 .to_owned(),
         ),
-        ("providers", listed(config.fallback.providers.iter().map(|it| it.vendor.name()))),
+        ("providers", listed(api.fallback.providers.iter().map(|it| it.vendor.name()))),
         ("consumers", listed(consumers.keys().map(String::as_str))),
     ] {
         say(format_args!("  {label:<10} {value}"));

@@ -6,23 +6,25 @@ use bytes::Bytes;
 use http::Method;
 
 use super::serve::local_url;
-use super::{Outcome, say};
-use crate::cache::{Cache, FILE_NAME};
+use super::{CliResult, say};
+use crate::cache::FILE_NAME;
 use crate::clock::Clock;
-use crate::cluster::Cluster;
-use crate::config::{self, Config};
-use crate::proxy::purge::Purge;
+
+use crate::api::Purge;
+use crate::config::Config;
+use crate::proxy::Proxy;
 
 #[derive(Debug, thiserror::Error)]
 #[error("no daemon answers at {0}; start it, or pass its --listen or --config")]
 pub struct NotRunning(String);
 
-pub async fn call(config: &Config, method: Method, path: &str, body: Vec<u8>) -> Outcome<Bytes> {
+pub async fn call(config: &Config, method: Method, path: &str, body: Vec<u8>) -> CliResult<Bytes> {
     let (address, url) = (config.server.listen, local_url(config.server.listen));
     let client = crate::upstream::local_client(Duration::from_secs(300))?;
     let mut request = client.request(method, format!("{url}{path}")).body(body);
     // Loopback needs no credential, so there the token is not shown to whatever has the port.
     if let Some(token) = config
+        .root()
         .upstream
         .token
         .as_ref()
@@ -45,11 +47,11 @@ pub async fn call(config: &Config, method: Method, path: &str, body: Vec<u8>) ->
         .into())
 }
 
-pub async fn health(config: &Config) -> Outcome {
+pub async fn health(config: &Config) -> CliResult {
     call(config, Method::GET, "/healthz", Vec::new()).await.map(drop)
 }
 
-pub async fn purge(config: &Config, purge: Purge) -> Outcome {
+pub async fn purge(config: &Config, purge: Purge) -> CliResult {
     let error = match call(config, Method::POST, "/_rationd/api/purge", serde_json::to_vec(&purge)?)
         .await
     {
@@ -69,23 +71,19 @@ pub async fn purge(config: &Config, purge: Purge) -> Outcome {
     if !error.is::<NotRunning>() || (store.is_none() && config.cluster.is_none()) {
         return Err(error);
     }
-    let cluster = Cluster::start(config, &Clock::default())?;
-    if let Some(cluster) = &cluster {
-        cluster.visit().await;
-    }
     // Even if the store is turned off now, what it holds must go.
-    let settings =
-        config::Cache { disk: if store.is_some() { u64::MAX } else { 0 }, ..config.cache.clone() };
-    let removed = purge
-        .everywhere(cluster.as_deref(), async { purge.apply(&Cache::open(&settings)) })
-        .await?;
+    let mut offline = config.clone();
+    offline.cache.disk = if store.is_some() { u64::MAX } else { 0 };
+    let proxy = Proxy::new(offline, Clock::default(), false)?;
+    proxy.connect_to_cluster().await;
+    let removed = proxy.purge(purge).await?;
     say(format_args!(
         "No daemon is running at {}.{}{}",
         config.server.listen,
         store
             .map(|store| format!(" Removed {removed} items from {}.", store.display()))
             .unwrap_or_default(),
-        if cluster.is_some() { " Redis and the running replicas are purged." } else { "" }
+        if config.cluster.is_some() { " Redis and the running replicas are purged." } else { "" }
     ));
     Ok(())
 }

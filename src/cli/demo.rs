@@ -6,13 +6,13 @@ use std::time::Duration;
 use jiff::civil::Date;
 
 use super::serve::{announce, listen, local_url, run, stop_signal};
-use super::{Outcome, say};
+use super::{CliResult, say};
+use crate::api::marketdata::calendar::Calendar;
+use crate::api::marketdata::dates::add_days;
 use crate::clock::{Clock, Moment};
 use crate::config::{Config, Sources};
-use crate::marketdata::calendar::Calendar;
-use crate::marketdata::dates::add_days;
 use crate::proxy::Proxy;
-use crate::simulator::{Fault, Plan, Rule, Simulator};
+use crate::simulator::{ScriptRule, ScriptedFault, Simulator, Subscription};
 
 const TOKEN: &str = "made-up-demo-token";
 
@@ -48,7 +48,7 @@ pub fn sources(user: &Sources) -> Sources {
     }
 }
 
-pub async fn simulate(config: Config) -> Outcome {
+pub async fn simulate(config: Config) -> CliResult {
     let (stop, listener) = (stop_signal()?, listen(config.server.listen)?);
     say(format_args!("The simulator (made-up data) is listening on {}", listener.local_addr()?));
     tokio::select! {
@@ -57,7 +57,7 @@ pub async fn simulate(config: Config) -> Outcome {
     }
 }
 
-pub async fn demo(mut config: Config) -> Outcome {
+pub async fn demo(mut config: Config) -> CliResult {
     let (stop, listener) = (stop_signal()?, listen(config.server.listen)?);
     // The market is always open in the demo: it is mid-morning on the latest trading day.
     let (clock, calendar) = (Clock::default(), Calendar::default());
@@ -69,14 +69,16 @@ pub async fn demo(mut config: Config) -> Outcome {
 
     let (simulator, api) =
         (Simulator::new(clock.clone()), listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?);
-    simulator.add_account(TOKEN, Plan::default());
+    simulator.add_account(TOKEN, Subscription::default());
     simulator.tune(|tuning| tuning.latency = Duration::from_millis(80));
-    config.upstream.link.url = local_url(api.local_addr()?).parse()?;
+    config.root_mut().upstream.link.url = local_url(api.local_addr()?).parse()?;
     tokio::spawn(simulator.clone().serve(api));
     tokio::spawn(misbehave(simulator));
 
     let (proxy, address) = (Proxy::new(config, clock, true)?, listener.local_addr()?);
-    proxy.upstream.errand(&proxy.settings().lent.clone(), "/user/").await?;
+    let account = proxy.root().settings().daemon_account.clone();
+    proxy.join_cluster();
+    proxy.root().upstream.internal_call(&account, "/user/").await?;
     say(
         "DEMO: every price is made up. Nothing leaves this machine, and nothing is written to disk.",
     );
@@ -138,10 +140,10 @@ async fn misbehave(simulator: Simulator) {
         let headers =
             vec![("cf-ray".to_owned(), format!("{:016x}-DEMO", 0x8f00_0000_0000_0000 + turn))];
         simulator.clear_script();
-        simulator.script(Rule {
+        simulator.script(ScriptRule {
             matching: "/candles/".to_owned(),
             times: Some(1),
-            fault: Fault::Reply { status: 503, headers, body },
+            fault: ScriptedFault::Reply { status: 503, headers, body },
         });
         tokio::time::sleep(Duration::from_secs(45)).await;
     }

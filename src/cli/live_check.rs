@@ -9,12 +9,14 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Response, header};
 use jiff::civil::Date;
 
-use super::{Outcome, say};
+use super::{CliResult, say};
+use crate::api::marketdata::calendar::Calendar;
+use crate::api::marketdata::table::Table;
+use crate::api::{Credentials, Directives, RequestContext};
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::marketdata::calendar::Calendar;
-use crate::marketdata::table::Table;
-use crate::proxy::{Ask, Begun, Caller, Content, Proxy, Upload};
+use crate::proxy::Proxy;
+use crate::proxy::pipeline::{self, Begun, Content, Upload};
 use crate::wire;
 
 struct Case {
@@ -71,28 +73,29 @@ fn cases(today: Date) -> Option<Vec<Case>> {
     ])
 }
 
-pub async fn compare(mut config: Config) -> Outcome {
-    (config.cache.disk, config.retry.max_retries) = (0, 1);
-    config.consumers.clear();
-    config.cluster = None;
-    if config.upstream.profile != crate::config::Profile::MarketData {
+pub async fn compare(mut config: Config) -> CliResult {
+    (config.cache.disk, config.cluster) = (0, None);
+    let api = config.root_mut();
+    (api.retry.max_retries, api.has_replicas) = (1, false);
+    api.consumers.clear();
+    let proxy = Proxy::new(config, Clock::default(), false)?;
+    if !proxy.root().settings().api.capabilities().assembles_answers {
         return Err(
             "--live is for the marketdata profile, the only one that assembles answers".into()
         );
     }
-    let proxy = Proxy::new(config, Clock::default(), false)?;
     let cases = cases(proxy.clock.now().new_york().date()).ok_or("the clock is out of range")?;
     say(format_args!(
         "Comparing assembled answers with direct ones from {}:",
-        proxy.upstream.link.base()
+        proxy.root().upstream.link.base()
     ));
     let (mut same, mut different) = (0, 0);
     for case in &cases {
         for target in &case.before {
-            ask(&proxy, target, false).await;
+            ask(&proxy, target, false).await?;
         }
         let (ours, direct) =
-            (ask(&proxy, &case.target, false).await, ask(&proxy, &case.target, true).await);
+            (ask(&proxy, &case.target, false).await?, ask(&proxy, &case.target, true).await?);
         let was_assembled = wire::text(ours.headers(), "cache-status")
             .is_some_and(|status| status.contains("hit") || status.contains("partial"));
         let verdict = if !direct.status().is_success() {
@@ -117,30 +120,30 @@ pub async fn compare(mut config: Config) -> Outcome {
     }
 }
 
-async fn ask(proxy: &Arc<Proxy>, target: &str, direct: bool) -> Response<Bytes> {
-    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+async fn ask(proxy: &Proxy, target: &str, direct: bool) -> CliResult<Response<Bytes>> {
+    let (backend, uri) = (proxy.root(), target.parse::<http::Uri>()?);
     let headers = HeaderMap::from_iter(
         direct.then_some((header::CACHE_CONTROL, HeaderValue::from_static("no-store"))),
     );
-    let caller = Caller {
-        account: proxy.settings().lent.clone(),
-        consumer: proxy.consumer("check"),
-        is_lent: true,
-    };
-    match proxy.begin_market(Ask {
-        caller,
+    let (consumer, settings) = (backend.consumer("check"), Arc::clone(&backend.settings()));
+    let context = RequestContext {
+        caller: settings.caller(settings.daemon_account.clone(), consumer),
+        credentials: Credentials::default(),
         named: None,
-        method: &Method::GET,
-        path,
-        query,
-        headers: &headers,
-    }) {
-        Begun::Answered(response) | Begun::Hit(response, _) => response,
-        Begun::Pending(pending) => pending
-            .answer(proxy, Upload::default())
+        method: Method::GET,
+        path: uri.path().to_owned(),
+        uri,
+        directives: Directives::of(&headers),
+        headers,
+        has_body: false,
+        paced_age: Default::default(),
+    };
+    Ok(match pipeline::begin(backend, &settings, context) {
+        Begun::Answered(response) => response,
+        Begun::Miss(transaction) => pipeline::answer(&transaction, Upload::default())
             .await
             .map(|content| if let Content::Whole(body) = content { body } else { Bytes::new() }),
-    }
+    })
 }
 
 /// Cell for cell. The space between JSON values is not data.

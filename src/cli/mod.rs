@@ -14,10 +14,10 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::{Config, Sources};
-use crate::offload::step_back;
-use crate::proxy::purge::Purge;
 
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+use crate::api::Purge;
+
+type CliResult<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -130,7 +130,7 @@ pub fn main() -> ExitCode {
     )
 }
 
-fn with_config(sources: &Sources, command: impl AsyncFnOnce(Config) -> Outcome) -> Outcome {
+fn with_config(sources: &Sources, command: impl AsyncFnOnce(Config) -> CliResult) -> CliResult {
     let config = Config::load(sources)?;
     let _logs = crate::observe::logging::start(config.log);
     // One thread does the least work per request. Heavy bodies go to the blocking pool either way.
@@ -138,16 +138,11 @@ fn with_config(sources: &Sources, command: impl AsyncFnOnce(Config) -> Outcome) 
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
-    let is_single = config.server.threads == 1;
+
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = builder
         .worker_threads(config.server.threads)
         .max_blocking_threads(cores + 4)
-        .on_thread_start(move || {
-            if is_single {
-                step_back()
-            }
-        })
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(command(config));

@@ -7,25 +7,26 @@ use http::StatusCode;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::{Outcome, say};
+use super::{CliResult, say};
 use crate::clock::Clock;
-use crate::config::{Config, Profile, Sources};
+use crate::config::{Config, Sources};
 use crate::offload::off_thread;
 use crate::proxy::Proxy;
 use crate::server::{self, Server};
 
-pub async fn serve(config: Config, sources: &Sources) -> Outcome {
+pub async fn serve(config: Config, sources: &Sources) -> CliResult {
     let (mut stop, hangups) = (Box::pin(stop_signal()?), signal(SignalKind::hangup())?);
     // A write past a limit on file size must fail, as on a full disk, and not end the process.
     let _oversize = signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?;
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let listener = listen(config.server.listen)?;
     let proxy = Proxy::new(config, Clock::default(), false)?;
-    if proxy.config.upstream.token.is_none() && proxy.config.upstream.profile == Profile::MarketData
+    proxy.join_cluster();
+    let capabilities = proxy.root().settings().api.capabilities();
+    if let Some(warning) =
+        capabilities.no_token_warning.filter(|_| proxy.config.root().upstream.token.is_none())
     {
-        tracing::warn!(
-            "MARKETDATA_TOKEN is not set, so an app that sends no token of its own gets only the free symbols"
-        );
+        tracing::warn!("{warning}");
     }
     let early_end = tokio::select! {
         verified = verify_token(&proxy, &proxy.config) => verified.err().map(Err),
@@ -41,14 +42,14 @@ pub async fn serve(config: Config, sources: &Sources) -> Outcome {
     Ok(())
 }
 
-pub fn listen(address: SocketAddr) -> Outcome<TcpListener> {
+pub fn listen(address: SocketAddr) -> CliResult<TcpListener> {
     Ok(server::bind(address).map_err(|error| {
         format!("cannot listen on {address}: {error}; stop whatever uses it, or pass --listen")
     })?)
 }
 
 pub async fn run(proxy: Arc<Proxy>, listener: TcpListener, stop: impl Future<Output = ()>) {
-    let housekeeping = tokio::spawn(proxy.clone().keep_house());
+    let housekeeping = tokio::spawn(proxy.clone().run_housekeeping());
     Server::new(proxy.clone()).run(listener, stop).await;
     housekeeping.abort();
     proxy.leave_cluster().await;
@@ -80,27 +81,26 @@ pub fn local_url(mut address: SocketAddr) -> String {
 
 pub fn announce(proxy: &Proxy, address: SocketAddr) {
     let (url, version) = (local_url(address), env!("CARGO_PKG_VERSION"));
-    let variable = if proxy.config.upstream.profile == Profile::MarketData {
-        "MARKETDATA_BASE_URL="
-    } else {
-        ""
-    };
+    let variable = proxy.root().settings().api.capabilities().base_url_variable;
+    let variable = variable.map(|name| format!("{name}=")).unwrap_or_default();
     say(format_args!(
         "rationd {version} is listening on {address}, in front of {}\nGive your apps:  {variable}{url}\nDashboard:       {url}/_rationd/",
-        proxy.upstream.link.base()
+        proxy.root().upstream.link.base()
     ));
 }
 
 /// Only a rejected token is an error. Any other trouble may pass, and the cache is useful meanwhile.
-pub async fn verify_token(proxy: &Proxy, config: &Config) -> Outcome {
-    let Some(token) = config.upstream.token.as_ref().filter(|_| config.upstream.verify_token)
+pub async fn verify_token(proxy: &Proxy, config: &Config) -> CliResult {
+    let (backend, upstream) = (proxy.root(), &config.root().upstream);
+    let path = backend.settings().api.capabilities().balance_path;
+    let Some((token, path)) = upstream.token.as_ref().filter(|_| upstream.verify_token).zip(path)
     else {
         return Ok(());
     };
-    let account = proxy.account(token.expose()).map_err(|problem| problem.message)?;
-    let trouble = match proxy.upstream.errand(&account, "/user/").await {
+    let account = backend.account(token.expose()).map_err(|problem| problem.message)?;
+    let trouble = match backend.upstream.internal_call(&account, path).await {
         Ok(answer) if answer.status == StatusCode::UNAUTHORIZED => {
-            let upstream = proxy.upstream.link.base();
+            let upstream = backend.upstream.link.base();
             return Err(format!("{upstream} rejected the token {token} (401); correct MARKETDATA_TOKEN or upstream.token, or set upstream.verify_token = false").into());
         }
         Ok(answer) if answer.status.is_success() => {
@@ -131,31 +131,39 @@ async fn reload_on(mut hangups: Signal, proxy: Arc<Proxy>, sources: Sources) {
     }
 }
 
-async fn reload(proxy: &Proxy, sources: &Sources) -> Outcome {
+async fn reload(proxy: &Proxy, sources: &Sources) -> CliResult {
     let (new, old) = (Config::load(sources)?, &proxy.config);
+    let (new_api, old_api) = (new.root(), old.root());
     // A token meant for another API must not be sent to this one.
-    if new.upstream.link.url != old.upstream.link.url
-        || new.upstream.profile != old.upstream.profile
-    {
+    if !new_api.upstream.is_same_api(&old_api.upstream) {
         return Err("upstream.url and upstream.profile change only with a restart".into());
     }
     let is_current = |token: &crate::secret::Secret| {
-        proxy.settings().lent.token.as_ref().is_some_and(|current| current.matches(token.expose()))
+        proxy
+            .root()
+            .settings()
+            .daemon_account
+            .token
+            .as_ref()
+            .is_some_and(|current| current.matches(token.expose()))
     };
-    if !new.upstream.token.as_ref().is_some_and(is_current) {
+    if !new_api.upstream.token.as_ref().is_some_and(is_current) {
         verify_token(proxy, &new).await?;
     }
     let store =
         |config: &Config| (config.cache.memory, config.cache.disk, config.cache.state_dir.clone());
     for (section, same) in [
         ("[server]", new.server == old.server),
-        ("the limits in [upstream]", new.upstream.link == old.upstream.link),
-        ("upstream.key_headers", new.upstream.key_headers == old.upstream.key_headers),
-        ("upstream.key_parameters", new.upstream.key_parameters == old.upstream.key_parameters),
-        ("[retry]", new.retry == old.retry),
+        ("the limits in [upstream]", new_api.upstream.link == old_api.upstream.link),
+        ("upstream.key_headers", new_api.upstream.key_headers == old_api.upstream.key_headers),
+        (
+            "upstream.key_parameters",
+            new_api.upstream.key_parameters == old_api.upstream.key_parameters,
+        ),
+        ("[retry]", new_api.retry == old_api.retry),
         ("the sizes and state_dir in [cache]", store(&new) == store(old)),
         ("[log]", new.log == old.log),
-        ("[fallback]", format!("{:?}", new.fallback) == format!("{:?}", old.fallback)),
+        ("[fallback]", format!("{:?}", new_api.fallback) == format!("{:?}", old_api.fallback)),
         ("[cluster]", format!("{:?}", new.cluster) == format!("{:?}", old.cluster)),
     ] {
         if !same {

@@ -3,14 +3,14 @@
 use bytesize::ByteSize;
 use http::Method;
 
-use super::{Outcome, control, say};
+use super::{CliResult, control, say};
 use crate::config::Config;
-use crate::observe::report::{Account, Report, Upstream, Usage};
+use crate::observe::report::{AccountReport, Report, UpstreamReport, Usage};
 
 const FAILURES_SHOWN: usize = 5;
 const WIDEST_CELL: usize = 90;
 
-pub async fn status(config: &Config, json: bool) -> Outcome {
+pub async fn status(config: &Config, json: bool) -> CliResult {
     let body = control::call(config, Method::GET, "/_rationd/api/status", Vec::new()).await?;
     let report: Report = serde_json::from_slice(&body)
         .map_err(|_| "the daemon's report cannot be read; is it another version?")?;
@@ -108,7 +108,7 @@ fn describe(report: &Report) -> String {
     sections.join("\n\n")
 }
 
-fn describe_account(account: &Account) -> String {
+fn describe_account(account: &AccountReport) -> String {
     let mut lines = vec![format!("Account {}", account.name)];
     match &account.credits {
         None => lines.push("  Credits   not known until the upstream answers".to_owned()),
@@ -141,7 +141,7 @@ fn describe_account(account: &Account) -> String {
     lines.join("\n")
 }
 
-fn upstream_row(upstream: &Upstream) -> Vec<String> {
+fn upstream_row(upstream: &UpstreamReport) -> Vec<String> {
     let worked =
         upstream.success_rate.map_or("-".to_owned(), |rate| format!("{:.0}%", rate * 100.0));
     let latency = upstream

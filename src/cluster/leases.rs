@@ -14,12 +14,14 @@ use futures_util::future::try_join_all;
 use redis::RedisResult;
 use tokio::time::Instant;
 
-use super::link::{ACCOUNT, MEMBER, Session};
-use super::{Cluster, Notice, shares};
-use crate::upstream::{Account, Ledger};
+use super::connection::{ACCOUNT, MEMBER, RedisSession};
+use super::{Cluster, Notice, allocation};
+use crate::budget::ledger::Ledger;
+use crate::upstream::Account;
+use crate::version::Version;
 
 /// A replica silent for this long is gone, and its permits go to the rest.
-const LEASE: Duration = Duration::from_secs(5);
+pub(super) const LEASE: Duration = Duration::from_secs(5);
 /// Long enough for every replica to find that Redis is back.
 const SETTLING: Duration = Duration::from_secs(2);
 const RENEWAL: Duration = Duration::from_millis(100);
@@ -40,30 +42,33 @@ struct Lease {
     is_in_flux: bool,
 }
 
-struct Keeper<'a> {
+struct LeaseKeeper<'a> {
     cluster: &'a Cluster,
     leases: HashMap<String, Lease>,
     notices_heard_until: Option<u64>,
+    /// It has acted on notices, and its next renewal will say so.
+    has_to_acknowledge: bool,
     lost_since: Option<Instant>,
 }
 
 impl Cluster {
     /// Runs until [`Self::leave`].
-    pub async fn keep_leases(
+    pub async fn keep_leases<F: Future<Output = ()>>(
         &self,
         accounts: impl Fn() -> Vec<Arc<Account>>,
-        heed: impl Fn(Notice),
+        act_on: impl Fn(Notice) -> F,
     ) {
-        let mut keeper = Keeper {
+        let mut keeper = LeaseKeeper {
             cluster: self,
             leases: HashMap::new(),
             notices_heard_until: None,
+            has_to_acknowledge: false,
             lost_since: None,
         };
         loop {
             // The last renewal also hands over the last changes to the ledgers.
             let is_last = self.is_leaving.load(Relaxed);
-            match keeper.renew(accounts(), &heed).await {
+            match keeper.renew(accounts(), &act_on).await {
                 Ok(()) if keeper.lost_since.take().is_some() => {
                     tracing::info!("Redis is back, and this replica has rejoined")
                 }
@@ -73,8 +78,9 @@ impl Cluster {
             if is_last {
                 break;
             }
-            let is_in_flux =
-                keeper.lost_since.is_none() && keeper.leases.values().any(|lease| lease.is_in_flux);
+            let is_in_flux = keeper.lost_since.is_none()
+                && (keeper.has_to_acknowledge
+                    || keeper.leases.values().any(|lease| lease.is_in_flux));
             let _ = tokio::time::timeout(
                 if is_in_flux { QUICK_RENEWAL } else { RENEWAL },
                 self.renew_now.notified(),
@@ -87,7 +93,8 @@ impl Cluster {
 
     /// Gives the permits back now, rather than when the lease runs out.
     pub async fn leave(&self) {
-        self.until_posted().await;
+        self.is_stopping.store(true, Relaxed);
+        self.until_sent().await;
         self.is_leaving.store(true, Relaxed);
         self.renew_now.notify_one();
         self.has_left.wait().await;
@@ -99,16 +106,17 @@ impl Cluster {
         let _ = redis::pipe()
             .zrem(format!("{prefix}members"), member)
             .hdel(format!("{prefix}state"), member)
+            .hdel(format!("{}heard", self.link.data_prefix), member)
             .exec_async(&mut session.connection.clone())
             .await;
     }
 }
 
-impl Keeper<'_> {
-    async fn renew(
+impl LeaseKeeper<'_> {
+    async fn renew<F: Future<Output = ()>>(
         &mut self,
         accounts: Vec<Arc<Account>>,
-        heed: &impl Fn(Notice),
+        act_on: &impl Fn(Notice) -> F,
     ) -> RedisResult<()> {
         let (cluster, link) = (self.cluster, &self.cluster.link);
         let (session, is_new) = match link.session() {
@@ -121,14 +129,18 @@ impl Keeper<'_> {
             .arg(&session.id)
             .arg(LEASE.as_millis() as u64)
             .arg(SETTLING.as_millis() as u64)
-            .arg(self.notices_heard_until.unwrap_or(u64::MAX));
-        let (members, is_settling, now, notices, has_missed): (
+            .arg(self.notices_heard_until.unwrap_or(u64::MAX))
+            .arg(&link.data_prefix)
+            .arg(cluster.clock.next_version().0);
+        let (members, is_settling, now, notices, has_missed, version): (
             usize,
             bool,
             u64,
             Vec<String>,
             bool,
+            u64,
         ) = script.invoke_async(&mut session.connection.clone()).await?;
+        cluster.clock.observe(Version(version));
         // While it settles, Redis may not have heard from everyone again.
         cluster.members.store(
             members.max(if is_settling { cluster.members.load(Relaxed) } else { 0 }),
@@ -139,10 +151,13 @@ impl Keeper<'_> {
             has_missed || (self.notices_heard_until.is_none() && self.lost_since.is_some());
         self.notices_heard_until = Some(now);
         let theirs = notices.iter().filter(|notice| !notice.starts_with(&link.member));
-        theirs
-            .filter_map(|notice| serde_json::from_str(notice.split_once(' ')?.1).ok())
-            .chain(has_missed.then_some(Notice::ManyWrites))
-            .for_each(heed);
+        let theirs =
+            theirs.filter_map(|notice| serde_json::from_str(notice.split_once(' ')?.1).ok());
+        let theirs = Vec::from_iter(theirs.chain(has_missed.then_some(Notice::Missed)));
+        self.has_to_acknowledge = !theirs.is_empty();
+        for notice in theirs {
+            act_on(notice).await;
+        }
         if is_new {
             self.leases
                 .values_mut()
@@ -161,12 +176,12 @@ impl Keeper<'_> {
         let (cluster, limit) = (self.cluster, self.cluster.upstream.max_concurrent);
         cluster.link.adopt(None);
         let members = cluster.members.load(Relaxed);
-        let share = shares::alone(limit, members);
+        let share = allocation::alone(limit, members);
         let lost_since = *self.lost_since.get_or_insert_with(|| {
             tracing::warn!("Redis cannot be used, so this replica shares nothing and keeps to {share} permits at most: {}", cluster.link.describe(error));
             Instant::now()
         });
-        // What was lent to a busy replica is free again only when its longest call must have ended.
+        // What went to a busy replica is free again only when its longest call must have ended.
         let all_is_returned = cluster.longest_call.is_some_and(|it| lost_since.elapsed() > it);
         for account in accounts {
             let least = match self.leases.get(&account.id) {
@@ -174,7 +189,7 @@ impl Keeper<'_> {
                 _ if limit < members => 0,
                 _ if all_is_returned => share,
                 Some(lease) if lease.is_short => 0,
-                _ => shares::floor(limit, members),
+                _ => allocation::floor(limit, members),
             };
             account.permits.resize(account.permits.size().clamp(least, share));
             let _ = account.has_lease.set(());
@@ -184,14 +199,14 @@ impl Keeper<'_> {
 
 async fn renew_one(
     cluster: &Cluster,
-    session: &Session,
+    session: &RedisSession,
     account: &Account,
     mut lease: Lease,
     is_settling: bool,
 ) -> RedisResult<(String, Lease)> {
     let (link, limit, members) =
         (&cluster.link, cluster.upstream.max_concurrent, cluster.members.load(Relaxed).max(1));
-    let (floor, size) = (shares::floor(limit, members), account.permits.size());
+    let (floor, size) = (allocation::floor(limit, members), account.permits.size());
     let asked = if is_settling {
         size.max(floor)
     } else {
@@ -204,7 +219,7 @@ async fn renew_one(
     let (origin, ledger) = account.with_ledger(|ledger| {
         let news =
             (lease.ledger_sent != Some(revision) && revision > 0).then(|| ledger.for_replicas());
-        (ledger.origin, news.and_then(|news| serde_json::to_string(&news).ok()).unwrap_or_default())
+        (ledger.origin, news.and_then(|news| news.encode()).unwrap_or_default())
     });
     let mut script = ACCOUNT.arg(&link.prefix);
     script.arg(&link.member).arg(&account.id).arg(limit).arg(floor).arg(LEASE.as_millis() as u64);
@@ -219,7 +234,7 @@ async fn renew_one(
     let (granted, mut all, now, ledgers): (usize, Others, u64, Vec<String>) =
         script.invoke_async(&mut session.connection.clone()).await?;
     account.permits.resize(granted.min(asked));
-    for theirs in ledgers.iter().filter_map(|json| serde_json::from_str::<Ledger>(json).ok()) {
+    for theirs in ledgers.iter().filter_map(|json| Ledger::decode(json.as_bytes())) {
         account.merge(&theirs, cluster.clock.now());
     }
 
@@ -228,12 +243,15 @@ async fn renew_one(
     all.push((link.member.clone(), granted, wanted));
     all.sort();
     let wants = Vec::from_iter(all.iter().map(|(_, _, wants)| *wants));
-    let shares = shares::divide(limit, &wants, (now / TURN.as_micros() as u64) as usize);
+    let allocation = allocation::divide(limit, &wants, (now / TURN.as_micros() as u64) as usize);
     lease.is_short = granted < floor;
     lease.share =
-        all.iter().position(|(member, ..)| *member == link.member).map(|place| shares[place]);
+        all.iter().position(|(member, ..)| *member == link.member).map(|place| allocation[place]);
     lease.is_in_flux = !is_settling
-        && all.iter().zip(&shares).any(|((_, held, wants), share)| held < share && held < wants);
+        && all
+            .iter()
+            .zip(&allocation)
+            .any(|((_, held, wants), share)| held < share && held < wants);
     (lease.ledger_sent, lease.heard_until) = (Some(revision), now);
     Ok((account.id.clone(), lease))
 }

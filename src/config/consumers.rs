@@ -13,7 +13,7 @@ pub const NAME_RULE: &str = "1 to 64 letters, digits, dots, dashes or underscore
 pub const MAX_CONSUMERS: usize = 256;
 
 #[derive(Clone, Debug)]
-pub struct Consumer {
+pub struct ConsumerSettings {
     pub key: Option<Secret>,
     pub priority: u32,
     pub budget: Option<Amount>,
@@ -23,7 +23,7 @@ pub struct Consumer {
     pub pace: bool,
 }
 
-impl Default for Consumer {
+impl Default for ConsumerSettings {
     fn default() -> Self {
         Self {
             key: None,
@@ -71,11 +71,14 @@ pub fn is_valid_name(name: &str) -> bool {
     (1..=64).contains(&name.len()) && name.bytes().all(allowed)
 }
 
-pub(super) fn read(reader: &mut Reader, token: Option<&Secret>) -> BTreeMap<String, Consumer> {
-    let mut consumers = BTreeMap::<String, Consumer>::new();
+pub(super) fn read(
+    reader: &mut Reader,
+    token: Option<&Secret>,
+) -> BTreeMap<String, ConsumerSettings> {
+    let mut consumers = BTreeMap::<String, ConsumerSettings>::new();
     for name in reader.tables("consumers") {
         let key = |field: &str| format!("consumers.{name}.{field}");
-        let consumer = Consumer {
+        let consumer = ConsumerSettings {
             key: reader.secret(&key("key")),
             priority: reader.or(&key("priority"), number(1..=1000), 1),
             budget: reader.optional(&key("budget"), Amount::parse),
@@ -102,7 +105,7 @@ pub(super) fn read(reader: &mut Reader, token: Option<&Secret>) -> BTreeMap<Stri
     if consumers.len() > MAX_CONSUMERS {
         reader.mistakes.push(format!("consumers: at most {MAX_CONSUMERS} may be configured"));
     }
-    let percent = |consumer: &Consumer| match consumer.reserve {
+    let percent = |consumer: &ConsumerSettings| match consumer.reserve {
         Some(Amount::Percent(percent)) => percent,
         _ => 0.0,
     };

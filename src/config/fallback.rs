@@ -25,13 +25,13 @@ const VENDORS: &[(&str, Vendor)] = &[
 ];
 
 #[derive(Clone, Debug)]
-pub struct Fallback {
-    pub providers: Vec<Provider>,
+pub struct FallbackSettings {
+    pub providers: Vec<ProviderSettings>,
     pub name_max_age: Duration,
 }
 
 #[derive(Clone, Debug)]
-pub struct Provider {
+pub struct ProviderSettings {
     pub vendor: Vendor,
     pub link: Link,
     pub key: Option<Secret>,
@@ -73,7 +73,7 @@ impl Vendor {
     }
 }
 
-impl Fallback {
+impl FallbackSettings {
     pub(super) fn read(reader: &mut Reader, profile: Profile) -> Self {
         let listed = reader.list("fallback.providers", choice(VENDORS));
         if !listed.is_empty() && profile != Profile::MarketData {
@@ -83,7 +83,9 @@ impl Fallback {
         }
         let mut providers: Vec<_> = VENDORS
             .iter()
-            .filter_map(|(_, vendor)| Provider::read(reader, *vendor, listed.contains(vendor)))
+            .filter_map(|(_, vendor)| {
+                ProviderSettings::read(reader, *vendor, listed.contains(vendor))
+            })
             .collect();
         providers
             .sort_by_key(|provider| listed.iter().position(|vendor| *vendor == provider.vendor));
@@ -94,7 +96,7 @@ impl Fallback {
     }
 }
 
-impl Provider {
+impl ProviderSettings {
     fn read(reader: &mut Reader, vendor: Vendor, is_listed: bool) -> Option<Self> {
         let (table, mut link) = (format!("fallback.{}", vendor.name()), vendor.link()?);
         link.url = reader.or(&format!("{table}.url"), values::url, link.url);

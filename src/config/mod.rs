@@ -19,12 +19,12 @@ use ipnet::IpNet;
 use jiff::civil::Date;
 use tracing::Level;
 
-pub use self::consumers::{Amount, Consumer};
-pub use self::fallback::{Fallback, Provider, Vendor};
+pub use self::consumers::{Amount, ConsumerSettings};
+pub use self::fallback::{FallbackSettings, ProviderSettings, Vendor};
 use self::reader::Reader;
 pub use self::rules::Rule;
 pub use self::sources::Sources;
-pub use self::upstream::{Link, Placement, Profile, Rate, Retry, Upstream};
+pub use self::upstream::{Link, Placement, Profile, Rate, RetrySettings, UpstreamSettings};
 use self::values::{choice, duration, number, size, timeout};
 use crate::secret::Secret;
 
@@ -36,21 +36,29 @@ const fn secs(seconds: u64) -> Duration {
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub server: Server,
-    pub upstream: Upstream,
-    pub retry: Retry,
-    pub cache: Cache,
-    pub consumers: BTreeMap<String, Consumer>,
-    pub rules: Vec<Rule>,
-    pub fallback: Fallback,
-    pub cluster: Option<Cluster>,
-    pub log: Log,
+    pub server: ServerSettings,
+    /// Never empty. The first is the API at the root.
+    pub apis: Vec<ApiSettings>,
+    pub cache: CacheSettings,
+    pub cluster: Option<ClusterSettings>,
+    pub log: LogSettings,
     /// Settings that work, but probably not as their author meant.
     pub warnings: Vec<String>,
 }
 
+/// Everything that is set for one API.
+#[derive(Clone, Debug)]
+pub struct ApiSettings {
+    pub upstream: UpstreamSettings,
+    pub retry: RetrySettings,
+    pub consumers: BTreeMap<String, ConsumerSettings>,
+    pub rules: Vec<Rule>,
+    pub fallback: FallbackSettings,
+    pub has_replicas: bool,
+}
+
 #[derive(Clone, Debug, PartialEq)]
-pub struct Server {
+pub struct ServerSettings {
     pub listen: SocketAddr,
     pub trusted_networks: Vec<IpNet>,
     pub allowed_origins: Vec<String>,
@@ -66,7 +74,7 @@ pub struct Server {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cache {
+pub struct CacheSettings {
     pub memory: u64,
     pub disk: u64,
     pub state_dir: Option<PathBuf>,
@@ -89,7 +97,7 @@ pub struct Lifetimes {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Log {
+pub struct LogSettings {
     pub level: Level,
     pub json: bool,
 }
@@ -110,37 +118,39 @@ impl Config {
         let mut mistakes = Vec::new();
         let mut reader = Reader::new(sources.flatten(&mut mistakes), mistakes);
         reader.warnings = sources.near_misses();
-        let server = Server::read(&mut reader);
+        let server = ServerSettings::read(&mut reader);
         let profile = Profile::read(&mut reader);
-        let upstream = Upstream::read(&mut reader, profile);
-        let retry = Retry::read(&mut reader, profile);
-        let cache = Cache::read(&mut reader);
+        let upstream = UpstreamSettings::read(&mut reader, profile);
+        let retry = RetrySettings::read(&mut reader, profile);
+        let cache = CacheSettings::read(&mut reader);
         let consumers =
             consumers::read(&mut reader, upstream.as_ref().and_then(|it| it.token.as_ref()));
         let rules = rules::read(&mut reader, profile);
-        let fallback = Fallback::read(&mut reader, profile);
-        let cluster = Cluster::read(&mut reader);
-        let log = Log::read(&mut reader);
+        let fallback = FallbackSettings::read(&mut reader, profile);
+        let cluster = ClusterSettings::read(&mut reader);
+        let log = LogSettings::read(&mut reader);
         reader.refuse_unknown();
         match upstream {
-            Some(upstream) if reader.mistakes.is_empty() => Ok(Self {
-                server,
-                upstream,
-                retry,
-                cache,
-                consumers,
-                rules,
-                fallback,
-                cluster,
-                log,
-                warnings: reader.warnings,
-            }),
+            Some(upstream) if reader.mistakes.is_empty() => {
+                let has_replicas = cluster.is_some();
+                let apis =
+                    vec![ApiSettings { upstream, retry, consumers, rules, fallback, has_replicas }];
+                Ok(Self { server, apis, cache, cluster, log, warnings: reader.warnings })
+            }
             _ => Err(Mistakes(reader.mistakes)),
         }
     }
+
+    pub fn root(&self) -> &ApiSettings {
+        &self.apis[0]
+    }
+
+    pub fn root_mut(&mut self) -> &mut ApiSettings {
+        &mut self.apis[0]
+    }
 }
 
-impl Server {
+impl ServerSettings {
     fn read(reader: &mut Reader) -> Self {
         Self {
             listen: reader.or("server.listen", values::address, (Ipv4Addr::LOCALHOST, 7284).into()),
@@ -159,7 +169,7 @@ impl Server {
     }
 }
 
-impl Cache {
+impl CacheSettings {
     fn read(reader: &mut Reader) -> Self {
         Self {
             memory: reader.or("cache.memory", size, 256 * MIB),
@@ -190,14 +200,14 @@ fn usual_state_dir() -> Option<PathBuf> {
 }
 
 #[derive(Clone, Debug)]
-pub struct Cluster {
+pub struct ClusterSettings {
     /// It may hold a password.
     pub url: Secret,
     pub password: Option<Secret>,
     pub ca_file: Option<PathBuf>,
 }
 
-impl Cluster {
+impl ClusterSettings {
     fn read(reader: &mut Reader) -> Option<Self> {
         let (url, password) = (reader.secret("cluster.url"), reader.secret("cluster.password"));
         let ca_file = reader.optional("cluster.ca_file", values::path);
@@ -212,7 +222,7 @@ impl Cluster {
     }
 }
 
-impl Log {
+impl LogSettings {
     fn read(reader: &mut Reader) -> Self {
         const LEVELS: &[(&str, Level)] = &[
             ("DEBUG", Level::DEBUG),

@@ -1,4 +1,4 @@
-//! The `[rules.NAME]` tables: what the `http` profile is told of paths whose answers say nothing.
+//! The `[rules.NAME]` tables: lifetimes and costs by path, for APIs whose responses do not state them.
 
 use std::time::Duration;
 

@@ -20,7 +20,7 @@ pub enum Profile {
 }
 
 #[derive(Clone, Debug)]
-pub struct Upstream {
+pub struct UpstreamSettings {
     pub profile: Profile,
     pub token: Option<Secret>,
     pub verify_token: bool,
@@ -47,6 +47,8 @@ pub struct Link {
     pub idle_timeout: Duration,
     /// The largest body that is collected. In the `http` profile a larger one is streamed.
     pub max_response: u64,
+    /// A body in either direction may be a stream, so a call has no longest duration.
+    pub has_streams: bool,
 }
 
 /// Where the token goes in a request.
@@ -63,8 +65,9 @@ pub struct Rate {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Retry {
-    pub profile: Profile,
+pub struct RetrySettings {
+    /// 408 and 500 are retried too, and not only 501 to 599.
+    pub retries_server_errors: bool,
     pub max_retries: u32,
     pub extra_statuses: Vec<u16>,
     pub backoff: Duration,
@@ -72,7 +75,7 @@ pub struct Retry {
     /// The longest a caller waits in the queue and between tries, all told.
     pub wait_budget: Duration,
     /// The longest it waits on rate limits, unavailability, extra statuses and other errors.
-    pub purses: [Duration; 4],
+    pub wait_budgets: [Duration; 4],
     pub breaker: bool,
 }
 
@@ -86,7 +89,11 @@ impl Profile {
     }
 }
 
-impl Upstream {
+impl UpstreamSettings {
+    pub fn is_same_api(&self, other: &Self) -> bool {
+        self.link.url == other.link.url && self.profile == other.profile
+    }
+
     pub(super) fn read(reader: &mut Reader, profile: Profile) -> Option<Self> {
         let is_vendor = profile == Profile::MarketData;
         if !is_vendor && !reader.is_given("upstream.url") {
@@ -112,6 +119,7 @@ impl Upstream {
         if !is_vendor {
             // A model can think for minutes, and an event stream can be quiet as long.
             (link.timeout, link.idle_timeout, link.max_response) = (secs(600), secs(300), 8 * MIB);
+            link.has_streams = true;
         }
         link.read_limits(reader, "upstream");
         link.max_queue = reader.or("upstream.max_queue", number(0..=1_000_000), link.max_queue);
@@ -128,7 +136,7 @@ impl Upstream {
         Some(Self {
             profile,
             token,
-            verify_token: reader.or("upstream.verify_token", switch, true) && is_vendor,
+            verify_token: reader.or("upstream.verify_token", switch, true),
             advertise_zero: reader.or("upstream.advertise_zero", switch, false),
             key_headers: reader.list("upstream.key_headers", values::header_name),
             key_parameters: reader.list("upstream.key_parameters", values::word),
@@ -177,6 +185,7 @@ impl Link {
             timeout: secs(99),
             idle_timeout: secs(30),
             max_response: 128 * MIB,
+            has_streams: false,
         }
     }
 
@@ -227,25 +236,27 @@ impl Rate {
     }
 }
 
-impl Retry {
+impl RetrySettings {
     pub(super) fn read(reader: &mut Reader, profile: Profile) -> Self {
-        let purses = ["rate_limit_wait", "unavailable_wait", "extra_status_wait", "error_wait"]
-            .map(|key| reader.optional(&format!("retry.{key}"), duration));
+        let wait_budgets =
+            ["rate_limit_wait", "unavailable_wait", "extra_status_wait", "error_wait"]
+                .map(|key| reader.optional(&format!("retry.{key}"), duration));
         // A wait that was asked for by name must not be cut short by a default.
-        let named = purses.iter().flatten().copied().fold(Duration::ZERO, Duration::saturating_add);
+        let named =
+            wait_budgets.iter().flatten().copied().fold(Duration::ZERO, Duration::saturating_add);
         let wait_budget = reader.or(
             "retry.wait_budget",
             timeout,
             if profile == Profile::Http { secs(55).max(named) } else { secs(55) },
         );
         Self {
-            profile,
+            retries_server_errors: profile == Profile::Http,
             max_retries: reader.or("retry.max_retries", number(0..=100), 3),
             extra_statuses: reader.list("retry.extra_statuses", number(400..=599)),
             backoff: reader.or("retry.backoff", timeout, secs(1)),
             max_backoff: reader.or("retry.max_backoff", timeout, secs(30)),
             wait_budget,
-            purses: purses.map(|purse| purse.unwrap_or(wait_budget)),
+            wait_budgets: wait_budgets.map(|named| named.unwrap_or(wait_budget)),
             breaker: reader.or("breaker.enabled", switch, true),
         }
     }

@@ -11,7 +11,7 @@ use crate::clock::Moment;
 const KEPT: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FailureKind {
     Authentication,
     BadRequest,
     NotFound,
@@ -21,7 +21,7 @@ pub enum Kind {
     Parse,
 }
 
-impl Kind {
+impl FailureKind {
     pub const LABELS: [&str; 7] =
         ["authentication", "bad_request", "not_found", "rate_limit", "server", "network", "parse"];
 
@@ -59,7 +59,7 @@ pub struct Failure {
 pub struct RecentFailures(Mutex<VecDeque<Failure>>);
 
 impl RecentFailures {
-    pub fn report(&self, kind: Kind, failure: Failure) {
+    pub fn report(&self, kind: FailureKind, failure: Failure) {
         macro_rules! log {
             ($level:ident) => {
                 tracing::$level!(
@@ -76,7 +76,7 @@ impl RecentFailures {
             };
         }
         // An empty window is a 404 here. That is routine, and must not crowd out real trouble.
-        if kind == Kind::NotFound {
+        if kind == FailureKind::NotFound {
             return log!(info);
         }
         log!(warn);

@@ -11,16 +11,16 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::clock::Clock;
-use crate::config::Log;
+use crate::config::LogSettings;
 
 /// Lines waiting to be written. Past this many, new ones are dropped.
 const BACKLOG: usize = 8192;
 
 /// Logs go to standard error until the guard is dropped, which flushes them.
-pub fn start(settings: Log) -> WorkerGuard {
+pub fn start(settings: LogSettings) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(std::io::stderr());
-    let format = Line { json: settings.json, clock: Clock::default() };
+    let format = LineFormat { json: settings.json, clock: Clock::default() };
     let lines = tracing_subscriber::fmt::layer().event_format(format).with_writer(writer);
     // The HTTP libraries log URLs and headers, tokens included, so only our own events pass.
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), settings.level);
@@ -30,12 +30,12 @@ pub fn start(settings: Log) -> WorkerGuard {
     guard
 }
 
-struct Line {
+struct LineFormat {
     json: bool,
     clock: Clock,
 }
 
-impl<S, N> FormatEvent<S, N> for Line
+impl<S, N> FormatEvent<S, N> for LineFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,

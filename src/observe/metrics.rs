@@ -11,7 +11,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use super::report::{Account, Consumer, Credits, Report, Upstream};
+use super::report::{AccountReport, ConsumerReport, Credits, Report, UpstreamReport};
 use crate::clock::Moment;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -134,7 +134,7 @@ impl Scrape {
     }
 
     fn accounts(&self, out: &mut Families<'_>) -> fmt::Result {
-        let mut add = |name, help, value: &dyn Fn(&Account) -> Option<f64>| {
+        let mut add = |name, help, value: &dyn Fn(&AccountReport) -> Option<f64>| {
             out.add(
                 Gauge,
                 name,
@@ -146,7 +146,7 @@ impl Scrape {
             )
         };
         let credits = |value: fn(&Credits) -> Option<f64>| {
-            move |account: &Account| value(account.credits.as_ref()?)
+            move |account: &AccountReport| value(account.credits.as_ref()?)
         };
         fn epoch(moment: Moment) -> f64 {
             moment.seconds() as f64
@@ -176,7 +176,7 @@ impl Scrape {
     }
 
     fn consumers(&self, out: &mut Families<'_>) -> fmt::Result {
-        let mut add = |kind, name, help, value: fn(&Consumer) -> Option<f64>| {
+        let mut add = |kind, name, help, value: fn(&ConsumerReport) -> Option<f64>| {
             out.add(
                 kind,
                 name,
@@ -214,7 +214,7 @@ impl Scrape {
         let upstreams = || self.report.upstreams.iter();
         fn by<'a>(
             label: &'static str,
-            upstream: &'a Upstream,
+            upstream: &'a UpstreamReport,
             counts: &'a std::collections::BTreeMap<String, u64>,
         ) -> impl Iterator<Item = Sample<'a>> {
             counts.iter().map(move |(name, count)| {

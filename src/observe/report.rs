@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::failures::Failure;
-use super::spending::DearRequest;
+use super::spending::ExpensiveRequest;
 use super::usage::{Outcome, Totals};
 use crate::clock::Moment;
 
@@ -18,25 +18,25 @@ pub struct Report {
     /// The data is the simulator's.
     pub demo: bool,
     /// The one that matters most comes first.
-    pub accounts: Vec<Account>,
-    pub consumers: Vec<Consumer>,
-    pub endpoints: Vec<Endpoint>,
-    pub dearest: Vec<DearRequest>,
+    pub accounts: Vec<AccountReport>,
+    pub consumers: Vec<ConsumerReport>,
+    pub endpoints: Vec<EndpointReport>,
+    pub dearest: Vec<ExpensiveRequest>,
     /// The primary first, then the fallback providers.
-    pub upstreams: Vec<Upstream>,
+    pub upstreams: Vec<UpstreamReport>,
     /// What the vendor's status page says, if it was read lately.
     pub services: BTreeMap<String, bool>,
     pub failures: Vec<Failure>,
     /// Calls that each consumer may have waiting for a permit.
     pub queue_limit: u64,
-    pub cache: Cache,
-    pub cluster: Option<Cluster>,
+    pub cache: CacheReport,
+    pub cluster: Option<ClusterReport>,
     pub resident_bytes: u64,
     pub tasks: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Account {
+pub struct AccountReport {
     /// `default`, `anonymous`, or the start of a hash of the token.
     pub name: String,
     pub credits: Option<Credits>,
@@ -67,7 +67,7 @@ pub struct Usage {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Consumer {
+pub struct ConsumerReport {
     pub name: String,
     #[serde(flatten)]
     pub usage: Usage,
@@ -83,14 +83,14 @@ pub struct Consumer {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Endpoint {
+pub struct EndpointReport {
     pub name: String,
     #[serde(flatten)]
     pub usage: Usage,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Upstream {
+pub struct UpstreamReport {
     pub name: String,
     pub url: String,
     /// `healthy`, `open` (a breaker is), `resting` (after a 429) or `demoted` (it fails too often).
@@ -104,7 +104,7 @@ pub struct Upstream {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Cache {
+pub struct CacheReport {
     pub items: u64,
     pub memory_bytes: u64,
     pub memory_limit_bytes: u64,
@@ -113,7 +113,7 @@ pub struct Cache {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Cluster {
+pub struct ClusterReport {
     pub connected: bool,
     /// As last known.
     pub members: usize,

@@ -16,7 +16,7 @@ const MAX_POINTS: usize = 480;
 const RATE_SPAN: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DearRequest {
+pub struct ExpensiveRequest {
     pub consumer: Arc<str>,
     pub request: String,
     pub credits: i64,
@@ -25,11 +25,11 @@ pub struct DearRequest {
 
 /// The requests that have cost the most in all. A cheap one in a loop adds up, and shows too.
 #[derive(Debug, Default)]
-pub struct Dearest(Mutex<HashMap<ConsumerAndRequest, (i64, u64)>>);
+pub struct ExpensiveRequests(Mutex<HashMap<ConsumerAndRequest, (i64, u64)>>);
 
 type ConsumerAndRequest = (Arc<str>, String);
 
-impl Dearest {
+impl ExpensiveRequests {
     pub fn record(&self, consumer: &Arc<str>, request: &str, credits: i64) {
         let request = request[..request.floor_char_boundary(LONGEST_DESCRIPTION)].to_owned();
         let mut tracked = self.0.lock();
@@ -45,10 +45,10 @@ impl Dearest {
         }
     }
 
-    pub fn top(&self, count: usize) -> Vec<DearRequest> {
+    pub fn top(&self, count: usize) -> Vec<ExpensiveRequest> {
         let entry =
             |((consumer, request), (credits, calls)): (&(Arc<str>, String), &(i64, u64))| {
-                DearRequest {
+                ExpensiveRequest {
                     consumer: consumer.clone(),
                     request: request.clone(),
                     credits: *credits,

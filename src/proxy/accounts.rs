@@ -6,22 +6,25 @@ use std::sync::Arc;
 use http::StatusCode;
 use parking_lot::{Mutex, RwLock};
 
-use super::problem::Problem;
+use crate::budget::ledger::Ledger;
 use crate::cache::Cache;
+use crate::problem::Problem;
 
 use crate::cluster::Cluster;
 use crate::config::Link;
 use crate::secret::Secret;
-use crate::upstream::{Account, Ledger};
+use crate::upstream::Account;
 
 /// Ledgers remembered for tokens that are not in use.
 const MAX_DORMANT: usize = 1024;
 
 pub struct Accounts {
     by_token: RwLock<foldhash::HashMap<String, Arc<Account>>>,
-    /// For callers with no token, when the daemon has none to lend.
+    /// For callers with no token, when the daemon has none to inject.
     pub anonymous: Arc<Account>,
     dormant: Mutex<HashMap<String, Ledger>>,
+    /// The revision of each ledger that was last saved.
+    saved: Mutex<HashMap<String, u64>>,
     link: Link,
     max: usize,
     cluster: Option<Arc<Cluster>>,
@@ -29,11 +32,7 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn new(link: Link, max: usize, cache: &Cache, cluster: Option<Arc<Cluster>>) -> Self {
-        let saved = cache
-            .saved_ledgers()
-            .into_iter()
-            .filter_map(|(id, json)| Some((id, serde_json::from_slice(&json).ok()?)));
-        let mut dormant: HashMap<String, Ledger> = saved.collect();
+        let mut dormant: HashMap<String, Ledger> = cache.saved_ledgers().into_iter().collect();
         let anonymous = Arc::new(Account::new(
             None,
             &link,
@@ -43,6 +42,7 @@ impl Accounts {
             by_token: RwLock::default(),
             anonymous,
             dormant: Mutex::new(dormant),
+            saved: Mutex::default(),
             link,
             max,
             cluster,
@@ -89,9 +89,8 @@ impl Accounts {
         self.by_token.read().values().chain([&self.anonymous]).cloned().collect()
     }
 
-    /// `saved` is the revision of each ledger that was last saved.
-    pub fn save_ledgers(&self, cache: &Cache, saved: &mut HashMap<String, u64>) {
-        let accounts = self.all();
+    pub fn save_ledgers(&self, cache: &Cache) {
+        let (accounts, mut saved) = (self.all(), self.saved.lock());
         saved.retain(|id, _| accounts.iter().any(|account| account.id == *id));
         for account in accounts {
             let revision = account.revision();
@@ -100,8 +99,8 @@ impl Accounts {
             let ledger = account.with_ledger(|ledger| {
                 (is_changed && ledger.is_used()).then(|| ledger.for_restart())
             });
-            if let Some(Ok(json)) = ledger.as_ref().map(serde_json::to_vec) {
-                cache.save_ledger(&account.id, json);
+            if let Some(ledger) = ledger {
+                cache.save_ledger(&account.id, &ledger);
             }
         }
     }

@@ -1,29 +1,19 @@
-//! Removing stored data on request.
+//! Removes stored data on request: from Redis, from this replica, and from the others.
 
-use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use super::Proxy;
-use crate::cache::{Cache, StoreError};
-use crate::cluster::{Cluster, Notice};
-use crate::marketdata::endpoint::Endpoint;
-use crate::marketdata::query::Query;
-use crate::offload::off_thread;
-
-/// What to remove. A symbol and an endpoint together mean that symbol's data from that endpoint.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Purge {
-    pub symbol: Option<String>,
-    pub endpoint: Option<String>,
-    pub all: bool,
-}
+use crate::api::{KeyMatcher, Purge, PurgeMistake};
+use crate::cache::StoreError;
+use crate::cluster::Notice;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PurgeError {
-    #[error("say what to remove: a symbol, an endpoint or both, or else all")]
-    Unclear,
-    #[error("that is not an endpoint; they are {}", Endpoint::LABELS.join(", "))]
-    NoSuchEndpoint,
+    #[error(transparent)]
+    Mistake(#[from] PurgeMistake),
     #[error("memory is cleared, but the store on disk is not: {0}")]
     Store(#[from] StoreError),
     #[error(
@@ -32,83 +22,60 @@ pub enum PurgeError {
     Cluster,
 }
 
-impl Purge {
-    /// Blocks. Returns how many items were removed.
-    pub fn apply(&self, cache: &Cache) -> Result<usize, PurgeError> {
-        Ok(cache.remove(&self.matcher()?)?)
-    }
-
-    /// Does it in Redis and on the other replicas too. `here` does it on this one.
-    pub async fn everywhere(
-        &self,
-        cluster: Option<&Cluster>,
-        here: impl Future<Output = Result<usize, PurgeError>>,
-    ) -> Result<usize, PurgeError> {
-        let Some(cluster) = cluster else { return here.await };
-        // Redis first, or a replica could take an item back from it.
-        let shared = cluster.remove(self.matcher()?).await;
-        let removed = here.await?;
-        let notice = Notice::Purge(serde_json::to_value(self).unwrap_or_default());
-        shared.and(cluster.announce(&notice).await).ok_or(PurgeError::Cluster).map(|()| removed)
-    }
-
-    fn matcher(&self) -> Result<impl Fn(&str) -> bool, PurgeError> {
-        let symbol = self.symbol.as_deref().map(str::trim);
-        if self.all == (symbol.is_some() || self.endpoint.is_some()) || symbol == Some("") {
-            return Err(PurgeError::Unclear);
-        }
-        // In the `http` profile an endpoint is the start of a path.
-        let path =
-            self.endpoint.as_deref().filter(|path| path.starts_with('/') && symbol.is_none());
-        let endpoints = self
-            .endpoint
-            .as_deref()
-            .map(|name| {
-                endpoints_named(name).or_else(|error| path.map(|_| Vec::new()).ok_or(error))
-            })
-            .transpose()?;
-        let matches = move |key: &str| {
-            if let Some(target) = key.strip_prefix(super::web::KEY_PREFIX) {
-                return path.is_some_and(|path| target.starts_with(path));
-            }
-            let Some(query) = Query::from_key(key) else { return false };
-            // A list's row has its symbol after the request that it belongs to.
-            let row = key
-                .rsplit_once('#')
-                .filter(|_| query.endpoint.takes("symbols"))
-                .map(|(_, row)| row);
-            endpoints.as_ref().is_none_or(|all| all.contains(&query.endpoint.label()))
-                && symbol.is_none_or(|symbol| {
-                    query.mentions(symbol)
-                        || row.is_some_and(|row| row.eq_ignore_ascii_case(symbol))
-                })
-        };
-        Ok(move |key: &str| self.all || matches(key))
-    }
-}
-
-/// Takes `stocks/candles`, `/v1/stocks/candles/`, or either half of it.
-fn endpoints_named(name: &str) -> Result<Vec<&'static str>, PurgeError> {
-    let name = name.trim().to_ascii_lowercase();
-    let name = name.trim_matches('/').trim_start_matches("v1/");
-    let mut named: Vec<_> = Endpoint::LABELS
-        .into_iter()
-        .filter(|label| *label == name || label.split('/').any(|half| half == name))
-        .collect();
-    // The SDKs ask for quotes under either name.
-    named.extend(named.contains(&Endpoint::Quotes.label()).then_some(Endpoint::BulkQuotes.label()));
-    if named.is_empty() { Err(PurgeError::NoSuchEndpoint) } else { Ok(named) }
-}
-
 impl Proxy {
+    /// Returns how many entries this replica has removed.
     pub async fn purge(&self, purge: Purge) -> Result<usize, PurgeError> {
-        purge.everywhere(self.cluster.as_deref(), self.purge_here(purge.clone())).await
+        let (matches, mut is_shared) = (self.matcher(&purge)?, true);
+        // Redis first, or a replica could take an entry back from it.
+        for cluster in self.clusters() {
+            is_shared &= cluster.purge(&*matches).await.is_some();
+        }
+        let clearing_the_disk = self.purge_here(&purge).await?;
+        for cluster in self.clusters() {
+            is_shared &= cluster.announce(&[Notice::Purge(purge.clone())]).await.is_some()
+                && cluster.until_acknowledged().await.is_some();
+        }
+        let removed = clearing_the_disk
+            .await
+            .map_err(|error| StoreError::Unavailable(error.to_string()))??;
+        if is_shared { Ok(removed) } else { Err(PurgeError::Cluster) }
     }
 
-    pub(super) async fn purge_here(&self, purge: Purge) -> Result<usize, PurgeError> {
-        self.fallback.forget();
-        self.web.reads.spoil_all();
-        let cache = self.cache.clone();
-        off_thread(move || purge.apply(&cache)).await
+    /// Returns once no request can see the data. The task goes on to delete it from the disk.
+    pub(super) async fn purge_here(
+        &self,
+        purge: &Purge,
+    ) -> Result<JoinHandle<Result<usize, StoreError>>, PurgeMistake> {
+        let (matches, version, cache, is_everything) =
+            (self.matcher(purge)?, self.clock.next_version(), self.cache.clone(), purge.all);
+        for backend in &self.backends {
+            backend.settings().api.fallback().iter().for_each(|fallback| fallback.forget());
+        }
+        let (hidden, is_hidden) = oneshot::channel::<()>();
+        let task = tokio::task::spawn_blocking(move || {
+            let removed = cache.purge(version, matches, || drop(hidden))?;
+            if is_everything {
+                cache.remove_damaged_stores()?;
+            }
+            Ok(removed)
+        });
+        let _ = is_hidden.await;
+        Ok(task)
+    }
+
+    /// It is a mistake only if no API can make sense of it.
+    fn matcher(&self, purge: &Purge) -> Result<KeyMatcher, PurgeMistake> {
+        purge.check()?;
+        if purge.all {
+            return Ok(Arc::new(|_| true));
+        }
+        let either = |one: Result<KeyMatcher, _>, other: Result<KeyMatcher, _>| match (one, other) {
+            (Ok(one), Ok(other)) => {
+                Ok(Arc::new(move |key: &str| one(key) || other(key)) as KeyMatcher)
+            }
+            (one, other) => other.or(one),
+        };
+        let each = self.backends.iter().map(|backend| backend.settings().api.purge_matcher(purge));
+        each.reduce(either).unwrap_or(Err(PurgeMistake::Unclear))
     }
 }

@@ -1,121 +1,190 @@
-//! The proxy's side of a cluster: what it asks of the other replicas, and does at their word.
+//! The proxy's side of a cluster: what it asks of the other replicas, and what it does on their notices.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use percent_encoding::percent_decode_str;
+use foldhash::{HashMap, HashSet};
+use http::StatusCode;
 
 use super::Proxy;
-use super::purge::Purge;
-use super::visit::Visit;
-use crate::cache::{Alias, Item};
-use crate::clock::Moment;
-use crate::cluster::{Claims, Consulted, Notice, Wanted};
-use crate::config::Profile;
-use crate::http::credentials::may_hold_a_secret;
-use crate::secret::fingerprint;
-use crate::upstream::Account;
+use super::backend::Backend;
+use super::transaction::Transaction;
+use crate::api::{Fetched, Keep, Purge, Received, StoredResponse, SubRequest, Write};
+use crate::cache::Invalidation;
+use crate::cluster::{Claim, Cluster, Notice, RemoteFetch, Wanted};
 
-/// What the name of a URL that may hold a secret starts with. No key does.
-const VEILED: char = '#';
+const FIRST_POLL: Duration = Duration::from_millis(2);
+const SLOWEST_POLL: Duration = Duration::from_millis(50);
+
+/// What Redis has told one request in this round.
+#[derive(Default)]
+pub struct ReplicaView {
+    pub elsewhere: HashMap<Arc<str>, RemoteFetch>,
+    pub claims: HashMap<Arc<str>, Claim>,
+    /// Keys that Redis has nothing more to say about.
+    settled: HashSet<Arc<str>>,
+    /// The first time, Redis may send entries in place of a claim. The second time it must decide.
+    times_asked: usize,
+}
+
+impl ReplicaView {
+    /// Takes the other replicas' entries into the cache, and learns of their fetches.
+    pub async fn pull(&mut self, backend: &Backend, keys: &[Arc<str>]) {
+        self.consult(backend, keys.iter().map(|key| (key.clone(), None)).collect()).await;
+    }
+
+    pub fn must_ask(&self, sub_requests: &[SubRequest]) -> bool {
+        self.times_asked < 2
+            && sub_requests.iter().any(|it| self.unsettled_keys(it).next().is_some())
+    }
+
+    /// The same, and claims each key that no replica has or is fetching.
+    pub async fn claim(&mut self, backend: &Backend, sub_requests: Vec<SubRequest>) {
+        let mut keys = Vec::new();
+        for sub_request in sub_requests {
+            let fetch = RemoteFetch {
+                version: backend.clock.next_version(),
+                sent: backend.clock.now(),
+                is_expensive: sub_request.is_expensive,
+                days: sub_request.days.map(|days| (days.first, days.last)),
+            };
+            keys.extend(self.unsettled_keys(&sub_request).map(|key| (key.clone(), Some(fetch))));
+        }
+        self.consult(backend, keys).await;
+        self.times_asked += 1;
+    }
+
+    fn unsettled_keys<'a>(
+        &'a self,
+        sub_request: &'a SubRequest,
+    ) -> impl Iterator<Item = &'a Arc<str>> {
+        sub_request
+            .keys
+            .iter()
+            .filter(|key| sub_request.is_shared_with_replicas && !self.settled.contains(*key))
+    }
+
+    async fn consult(&mut self, backend: &Backend, keys: Vec<(Arc<str>, Option<RemoteFetch>)>) {
+        let Some(cluster) = &backend.cluster else { return };
+        let want = |(key, claim_for): (Arc<str>, _)| Wanted {
+            group: backend.group_of(&key),
+            held: backend.cache.get(&key),
+            key,
+            claim_for,
+        };
+        let wanted = Vec::from_iter(keys.into_iter().map(want));
+        let watch =
+            backend.cache.watch(wanted.iter().map(|it| (it.key.clone(), it.group)).collect());
+        let answers = cluster.consult(&wanted, self.times_asked > 0).await;
+        for (Wanted { key, claim_for, .. }, answer) in wanted.into_iter().zip(answers) {
+            if claim_for.is_some() && (answer.parts.is_empty() || answer.elsewhere.is_some()) {
+                self.settled.insert(key.clone());
+            }
+            for entry in answer.parts {
+                // History goes to the disk too, or an older copy there could come back after an eviction.
+                let keep = if entry.is_history() { Keep::OnDisk } else { Keep::InMemory };
+                backend.cache.store(&watch, &Write { key: key.clone(), entry, keep });
+            }
+            self.elsewhere.extend(answer.elsewhere.map(|fetch| (key.clone(), fetch)));
+            self.claims.extend(answer.claim.map(|claim| (key, claim)));
+        }
+    }
+}
+
+/// Waits for another replica's fetch. `None` if it has stored nothing.
+pub async fn wait(
+    transaction: &Transaction,
+    fetch: RemoteFetch,
+    keys: &[Arc<str>],
+) -> Option<Received> {
+    let (backend, upstream) = (&transaction.backend, &transaction.backend.upstream);
+    let polling = async {
+        let (mut open, mut pause) = (keys.to_vec(), FIRST_POLL);
+        while !open.is_empty() {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 5 / 4).min(SLOWEST_POLL);
+            let mut view = ReplicaView::default();
+            view.pull(backend, &open).await;
+            open.retain(|key| view.elsewhere.get(key) == Some(&fetch));
+        }
+    };
+    // The other's call may be a long poll that serves nobody else, so time is kept for our own.
+    let share = if upstream.link.has_streams { 4 } else { 1 };
+    let _ = tokio::time::timeout(upstream.retry.wait_budget / share, polling).await;
+
+    // It may have been another waiter here that took the entries in.
+    let entries = keys.iter().filter_map(|key| {
+        Some((key, backend.cache.get(key).filter(|it| it.newest >= fetch.version)?))
+    });
+    let entries = Vec::from_iter(entries);
+    let (key, first) = entries.first()?;
+    transaction.note_joined_a_replica();
+    // An entry that also has older parts is judged by its age, like any other in the cache.
+    let wholly_new = entries.iter().filter(|(_, entry)| entry.oldest >= fetch.version);
+    let no_content =
+        || Arc::new(StoredResponse { status: StatusCode::NO_CONTENT, ..Default::default() });
+    let response = first.response().cloned().unwrap_or_else(no_content);
+    let fetched = Fetched {
+        answers: first.response().map(|_| Arc::clone(key)),
+        upstream_status: response.status,
+        response,
+        version: first.newest,
+        writes: wholly_new
+            .map(|(key, entry)| Write {
+                key: Arc::clone(key),
+                entry: entry.clone(),
+                keep: Keep::InMemory,
+            })
+            .collect(),
+        ..Fetched::default()
+    };
+    Some(Received { fetched: Arc::new(fetched), is_own: false })
+}
 
 impl Proxy {
-    fn veiled(&self, key: &str) -> String {
-        format!("{VEILED}{}", fingerprint(&[self.upstream.link.base().as_bytes(), key.as_bytes()]))
-    }
-
-    /// While this is held, a write announced by the URL's hash finds it.
-    pub(super) fn alias(&self, key: &str) -> Option<Arc<Alias>> {
-        self.cluster.as_ref().map(|_| self.web.aliases.hold(&self.veiled(key), key))
-    }
-
-    pub(super) fn announce_write(&self, key: &str, account: &Account) {
-        if let Some(cluster) = &self.cluster {
-            let veiled = self.is_secret(key, account).then(|| self.veiled(key));
-            cluster.note_write(veiled.as_deref().unwrap_or(key));
-        }
-    }
-
-    fn heed_write(&self, name: &str) {
-        if !name.starts_with(VEILED) {
-            self.web.forget(self, name);
-        } else if let Some(key) = self.web.aliases.key_of(name) {
-            self.web.forget(self, &key);
-        }
-    }
-
-    /// Whether a URL must stay out of Redis. Some APIs have the token in the path.
-    pub(super) fn is_secret(&self, key: &str, account: &Account) -> bool {
-        let (decoded, settings) = (percent_decode_str(key).decode_utf8_lossy(), self.settings());
-        let has_token =
-            |account: &Account| [key, &decoded].iter().any(|text| account.scrub(text) != *text);
-        may_hold_a_secret(key) || has_token(account) || has_token(&settings.lent)
-    }
-
     /// Keeps this replica in its cluster, if it has one, for as long as the runtime lives.
-    pub(super) fn join_cluster(self: &Arc<Self>) {
-        let Some(cluster) = self.cluster.clone() else { return };
-        let proxy = self.clone();
-        tokio::spawn(async move {
-            let purge = |purge| {
-                let proxy = proxy.clone();
-                tokio::spawn(async move { proxy.purge_here(purge).await });
-            };
-            let heed = |notice| match notice {
-                Notice::Write(key) => proxy.heed_write(&key),
-                Notice::ManyWrites if proxy.config.upstream.profile != Profile::Http => {}
-                Notice::ManyWrites => {
-                    purge(Purge { endpoint: Some("/".to_owned()), ..Purge::default() })
-                }
-                Notice::Purge(json) => serde_json::from_value(json).into_iter().for_each(purge),
-            };
-            cluster.keep_leases(|| proxy.accounts.all(), heed).await;
-        });
+    pub fn join_cluster(self: &Arc<Self>) {
+        for backend in &self.backends {
+            let Some(cluster) = backend.cluster.clone() else { continue };
+            let (proxy, backend) = (self.clone(), backend.clone());
+            tokio::spawn(async move {
+                cluster
+                    .keep_leases(|| backend.accounts.all(), |notice| proxy.act_on(&backend, notice))
+                    .await;
+            });
+        }
+    }
+
+    /// Connects without joining, for a command that only tells the replicas something.
+    pub async fn connect_to_cluster(&self) {
+        for cluster in self.clusters() {
+            cluster.connect().await;
+        }
     }
 
     pub async fn leave_cluster(&self) {
-        if let Some(cluster) = &self.cluster {
+        for cluster in self.clusters() {
             cluster.leave().await;
         }
     }
 
-    /// What another replica has stored under `key`, or is buying now. Failing that, the key is
-    /// claimed, and other replicas wait for this one until the claim is dropped.
-    pub(super) async fn ask_replicas(
-        &self,
-        visit: &Visit,
-        [key, owner]: [&str; 2],
-        useful_from: Moment,
-        is_good: impl Fn(&Item) -> bool,
-    ) -> (Option<Item>, Claims) {
-        let Some(cluster) = &self.cluster else { return (None, Claims::default()) };
-        let wanted = Wanted { cache: &self.cache, keys: &[key], owner };
-        let Consulted { mut found, elsewhere, claims } =
-            cluster.consult(wanted, useful_from, &is_good).await;
-        found.extend(self.await_replicas(visit, wanted, elsewhere, is_good).await);
-        (found.pop().map(|(_, item)| item), claims)
+    pub(super) fn clusters(&self) -> impl Iterator<Item = &Arc<Cluster>> {
+        self.backends.iter().filter_map(|backend| backend.cluster.as_ref())
     }
 
-    /// What the fetches of other replicas bring for these places in `wanted`.
-    pub(super) async fn await_replicas(
-        &self,
-        visit: &Visit,
-        wanted: Wanted<'_>,
-        places: Vec<usize>,
-        is_good: impl Fn(&Item) -> bool,
-    ) -> Vec<(usize, Item)> {
-        let Some(cluster) = self.cluster.as_ref().filter(|_| !places.is_empty()) else {
-            return Vec::new();
+    async fn act_on(&self, backend: &Backend, notice: Notice) {
+        let purge = match notice {
+            Notice::Invalidate(group, version) => {
+                self.clock.observe(version);
+                return self.cache.invalidate(&Invalidation { group, version, except: None });
+            }
+            Notice::Purge(purge) => purge,
+            Notice::Missed if backend.settings().api.capabilities().has_writes => {
+                Purge { endpoint: Some("/".to_owned()), ..Purge::default() }
+            }
+            Notice::Missed => return,
         };
-        let found = cluster.await_others(wanted, places, visit.directives.oldest(), is_good).await;
-        if !found.is_empty() {
-            visit.note_joined_elsewhere();
-        }
-        found
-    }
-
-    pub(super) async fn pull_from_replicas(&self, keys: &[&str]) {
-        if let Some(cluster) = &self.cluster {
-            cluster.pull(&self.cache, keys).await;
-        }
+        // The disk is cleared in the background, and logs its own errors.
+        drop(self.purge_here(&purge).await);
     }
 }

@@ -1,15 +1,17 @@
-//! Who may call, and on whose credits. The daemon's token is lent only to a trusted peer that is
-//! not a web page, or to a caller that has a consumer's key.
+//! Who may call, and on whose credits. The daemon's token is injected only for a trusted peer that is
+//! not a web page, or for a caller that has a consumer's key.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use http::StatusCode;
 use http::header::{self, HeaderMap};
-use http::{Method, StatusCode};
 
+use crate::api::{Access, Caller};
+use crate::budget::consumers::Consumer;
 use crate::config;
-use crate::proxy::consumers::Consumer;
-use crate::proxy::{Caller, Problem, Proxy};
+use crate::problem::Problem;
+use crate::proxy::{Backend, Settings};
 use crate::wire;
 
 /// What is known of a connection before it says anything.
@@ -21,7 +23,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(remote: IpAddr, local: IpAddr, rules: &config::Server) -> Self {
+    pub fn new(remote: IpAddr, local: IpAddr, rules: &config::ServerSettings) -> Self {
         let remote = remote.to_canonical();
         let is_trusted = remote.is_loopback()
             || rules.trusted_networks.iter().any(|network| network.contains(&remote));
@@ -29,11 +31,12 @@ impl Peer {
     }
 }
 
-pub struct Knock<'a> {
+pub struct AccessCheck<'a> {
     pub peer: Peer,
     pub headers: &'a HeaderMap,
     pub credential: Option<&'a str>,
-    pub rules: &'a config::Server,
+    pub rules: &'a config::ServerSettings,
+    pub settings: &'a Settings,
 }
 
 const NO_PAGES: &str = "a web page may not use the daemon's token; add its origin to server.allowed_origins, or send a token or key";
@@ -42,48 +45,27 @@ fn denied(status: StatusCode, message: impl Into<String>) -> Problem {
     Problem::request(status, message)
 }
 
-/// The token or key in `Authorization`. An empty one is none.
-pub fn bearer(headers: &HeaderMap) -> Result<Option<&str>, Problem> {
-    let Some(value) = headers.get(header::AUTHORIZATION) else { return Ok(None) };
-    let value = value.to_str().unwrap_or("?").trim();
-    let (scheme, credential) = value.split_once(' ').unwrap_or((value, ""));
-    if value.is_empty()
-        || scheme.eq_ignore_ascii_case("bearer")
-        || scheme.eq_ignore_ascii_case("token")
-    {
-        return Ok(Some(credential.trim_start()).filter(|credential| !credential.is_empty()));
-    }
-    Err(denied(
-        StatusCode::UNAUTHORIZED,
-        "write the Authorization header as Bearer TOKEN, in printable ASCII",
-    ))
-}
-
-impl Knock<'_> {
-    /// `is_public` is for a path that needs no token, which any peer may read.
+impl AccessCheck<'_> {
     pub fn caller(
         &self,
-        proxy: &Proxy,
+        backend: &Backend,
         name: Option<&str>,
-        method: &Method,
-        is_public: bool,
+        access: Access,
     ) -> Result<Caller, Problem> {
-        let settings = proxy.settings();
+        let (settings, is_public) = (self.settings, access.is_public);
         let by_key = self.credential.and_then(|credential| settings.consumers.with_key(credential));
         let account = match (self.credential, by_key) {
-            (Some(token), None) => proxy.account(token)?,
+            (Some(token), None) => backend.account(token)?,
             (credential, _) => {
                 if credential.is_none() {
-                    self.check_borrower(is_public)?;
+                    self.check_trusted(is_public)?;
                     self.check_unmarked_page()?;
                 }
-                if !matches!(*method, Method::GET | Method::HEAD)
-                    && proxy.config.upstream.profile == config::Profile::MarketData
-                {
-                    let message = "the daemon's token is lent to GET and HEAD only; send a token of your own with this method";
+                if !access.may_inject_token {
+                    let message = "the daemon's token is used for GET and HEAD only; send a token of your own with this method";
                     return Err(denied(StatusCode::FORBIDDEN, message));
                 }
-                settings.lent.clone()
+                settings.daemon_account.clone()
             }
         };
         let consumer = match (by_key, name) {
@@ -97,25 +79,35 @@ impl Knock<'_> {
             // Names are few, and a stranger with a made-up token must not use them up.
             (None, Some(name))
                 if settings.consumers.get(name).is_none()
-                    && self.check_borrower(false).is_err()
+                    && self.check_trusted(false).is_err()
                     && !account.with_ledger(|ledger| ledger.is_used()) =>
             {
                 unkeyed(settings.consumers.default().clone(), is_public)?
             }
-            (None, Some(name)) => unkeyed(proxy.consumer(name), is_public)?,
+            (None, Some(name)) => unkeyed(backend.consumer(name), is_public)?,
             (None, None) => unkeyed(settings.consumers.default().clone(), is_public)?,
         };
-        Ok(Caller { account, consumer, is_lent: self.credential.is_none() })
+        let caller = settings.caller(account, consumer);
+        // What is public is the same for everyone, and is fetched with no token.
+        Ok(if is_public {
+            Caller { account: backend.anonymous_account().clone(), ..caller }
+        } else {
+            caller
+        })
     }
 
     /// The dashboard and its API are for those who could use the daemon's token.
-    pub fn check_operator(&self, proxy: &Proxy) -> Result<(), Problem> {
-        let settings = proxy.settings();
+    pub fn check_operator(&self) -> Result<(), Problem> {
+        let settings = self.settings;
         let is_ours = |credential: &str| {
             settings.consumers.with_key(credential).is_some()
-                || settings.lent.token.as_ref().is_some_and(|token| token.matches(credential))
+                || settings
+                    .daemon_account
+                    .token
+                    .as_ref()
+                    .is_some_and(|token| token.matches(credential))
         };
-        if self.credential.is_some_and(is_ours) { Ok(()) } else { self.check_borrower(false) }
+        if self.credential.is_some_and(is_ours) { Ok(()) } else { self.check_trusted(false) }
     }
 
     /// The `Origin` of a page that may read the response.
@@ -124,7 +116,7 @@ impl Knock<'_> {
             .filter(|origin| self.rules.allowed_origins.iter().any(|allowed| allowed == origin))
     }
 
-    fn check_borrower(&self, is_public: bool) -> Result<(), Problem> {
+    fn check_trusted(&self, is_public: bool) -> Result<(), Problem> {
         if !self.peer.is_trusted && !is_public {
             let message = "send a token or a consumer's key as Authorization: Bearer, or add this address to server.trusted_networks";
             return Err(denied(StatusCode::UNAUTHORIZED, message));

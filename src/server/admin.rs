@@ -13,10 +13,12 @@ use http::header::{self, HeaderValue};
 use tower_http::compression::{CompressionLayer, CompressionLevel};
 use tower_http::set_header::SetResponseHeaderLayer;
 
-use crate::marketdata::endpoint::is_symbol;
+use crate::api::marketdata::endpoint::is_symbol;
+use crate::api::marketdata::fallback::Company;
+use crate::api::{Purge, PurgeMistake};
 use crate::observe::metrics;
-use crate::proxy::purge::{Purge, PurgeError};
-use crate::proxy::{Problem, Proxy};
+use crate::problem::Problem;
+use crate::proxy::{Proxy, PurgeError};
 
 const PAGE: &str = include_str!("dashboard/index.html");
 
@@ -105,7 +107,7 @@ async fn scrape(State(proxy): State<Arc<Proxy>>) -> Response {
 }
 
 async fn purge(State(proxy): State<Arc<Proxy>>, body: Bytes) -> Response {
-    let purge = serde_json::from_slice::<Purge>(&body).map_err(|_| PurgeError::Unclear);
+    let purge = serde_json::from_slice::<Purge>(&body).map_err(|_| PurgeMistake::Unclear);
     match async { proxy.purge(purge?).await }.await {
         Ok(removed) => Json(serde_json::json!({"s": "ok", "removed": removed})).into_response(),
         Err(error @ (PurgeError::Store(_) | PurgeError::Cluster)) => {
@@ -122,7 +124,12 @@ async fn company(State(proxy): State<Arc<Proxy>>, Path(symbol): Path<String>) ->
             "that is not a US ticker; write it like MSFT or BRK.B",
         ));
     }
-    Json(proxy.fallback.company(&symbol).await).into_response()
+    let api = proxy.root().settings().api.clone();
+    let company = match api.fallback() {
+        Some(fallback) => fallback.company(&symbol).await,
+        None => Company::unnamed(symbol.to_ascii_uppercase()),
+    };
+    Json(company).into_response()
 }
 
 fn refusal(problem: Problem) -> Response {

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use hyper_util::rt::TokioIo;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::Instant;
 
 use super::access::Peer;
-use super::activity::{Activity, Glimpse};
+use super::activity::{Activity, Snapshot};
 use super::socket::Socket;
-use super::{Connection, Server, rest};
+use super::{Connection, Server};
 
 const BACKLOG: u32 = 4096;
 /// The request line and headers together.
@@ -27,27 +28,22 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     // On Linux each connection inherits this.
     socket.set_nodelay(true)?;
-    #[cfg(target_os = "linux")]
-    if address.ip().is_loopback() {
-        // Loopback has no congestion, and an algorithm that paces and models it only costs time.
-        let _ = socket2::SockRef::from(&socket).set_tcp_congestion(b"reno");
-    }
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }
 
-struct Watch {
+struct OpenConnection {
     activity: Arc<Activity>,
     task: AbortHandle,
-    last: Glimpse,
+    last: Snapshot,
     since: Instant,
 }
 
 struct Connections {
     server: Arc<Server>,
-    http: Arc<hyper::server::conn::http1::Builder>,
+    http: hyper::server::conn::http1::Builder,
     tasks: JoinSet<()>,
-    watches: HashMap<Id, Watch>,
+    open: HashMap<Id, OpenConnection>,
     max: usize,
 }
 
@@ -57,14 +53,14 @@ impl Server {
         let rules = &self.proxy.config.server;
         let mut http = hyper::server::conn::http1::Builder::new();
         http.header_read_timeout(None).max_header_size(MAX_HEAD);
-        let max = rules
-            .max_connections
-            .min(connection_room(self.proxy.config.upstream.link.max_concurrent));
+        let max = rules.max_connections.min(connection_room(
+            self.proxy.config.apis.iter().map(|api| api.upstream.link.max_concurrent).sum(),
+        ));
         let mut connections = Connections {
             server: self.clone(),
-            http: Arc::new(http),
+            http,
             tasks: JoinSet::new(),
-            watches: HashMap::new(),
+            open: HashMap::new(),
             max,
         };
         let shortest = rules.request_timeout.min(rules.send_timeout).min(rules.idle_timeout);
@@ -74,7 +70,7 @@ impl Server {
         let mut stop = std::pin::pin!(stop);
         loop {
             tokio::select! {
-                accepted = listener.accept() => connections.open(accepted).await,
+                accepted = listener.accept() => connections.accept(accepted).await,
                 Some(ended) = connections.tasks.join_next_with_id() => connections.forget(ended),
                 _ = sweeps.tick() => connections.sweep(false),
                 () = &mut stop => break,
@@ -83,11 +79,11 @@ impl Server {
         drop(listener);
         self.draining.store(true, Relaxed);
         let deadline = Instant::now() + rules.drain_timeout;
-        while !(connections.watches.is_empty() && self.proxy.is_idle()) {
+        while !(connections.open.is_empty() && self.proxy.is_idle()) {
             if Instant::now() >= deadline {
                 tracing::warn!(
                     "stopping with {} connections still open, since server.drain_timeout has passed",
-                    connections.watches.len()
+                    connections.open.len()
                 );
                 break;
             }
@@ -101,7 +97,7 @@ impl Server {
 }
 
 impl Connections {
-    async fn open(&mut self, accepted: io::Result<(TcpStream, SocketAddr)>) {
+    async fn accept(&mut self, accepted: io::Result<(TcpStream, SocketAddr)>) {
         let (stream, remote) = match accepted {
             Ok(accepted) => accepted,
             Err(error) => {
@@ -109,7 +105,7 @@ impl Connections {
                 return tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
-        if self.watches.len() >= self.max {
+        if self.open.len() >= self.max {
             return turn_away(stream, self.max);
         }
         let rules = &self.server.proxy.config.server;
@@ -127,30 +123,30 @@ impl Connections {
             peer: Peer::new(remote.ip(), local, rules),
             activity: activity.clone(),
         };
-        let socket = Socket::new(stream, self.server.clone(), activity.clone());
-        let task = self.tasks.spawn(rest::serve(self.http.clone(), socket, service));
-        self.watches.insert(
+        let socket = TokioIo::new(Socket { stream, activity: activity.clone() });
+        let serving = self.http.serve_connection(socket, service);
+        // An error here is the caller hanging up or sending something that is not HTTP.
+        let task = self.tasks.spawn(async move { drop(serving.await) });
+        self.open.insert(
             task.id(),
-            Watch { activity, task, last: Glimpse::default(), since: Instant::now() },
+            OpenConnection { activity, task, last: Snapshot::default(), since: Instant::now() },
         );
     }
 
     fn forget(&mut self, ended: Result<(Id, ()), tokio::task::JoinError>) {
-        self.watches.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+        self.open.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
     }
 
     fn sweep(&mut self, draining: bool) {
         let now = Instant::now();
-        for watch in self.watches.values_mut() {
-            let glimpse = watch.activity.glimpse();
-            if glimpse != watch.last {
-                (watch.last, watch.since) = (glimpse, now);
-            } else if now - watch.since
-                >= glimpse.allowance(&self.server.proxy.config.server, draining)
+        for connection in self.open.values_mut() {
+            let snapshot = connection.activity.snapshot();
+            if snapshot != connection.last {
+                (connection.last, connection.since) = (snapshot, now);
+            } else if now - connection.since
+                >= snapshot.allowance(&self.server.proxy.config.server, draining)
             {
-                watch.task.abort();
-            } else {
-                watch.activity.ask_to_rest();
+                connection.task.abort();
             }
         }
     }

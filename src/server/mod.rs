@@ -1,15 +1,12 @@
-//! The front door. A fresh hit is answered here, ahead of any router or layer, with nothing boxed
-//! and nothing copied.
+//! Takes connections, checks access, and routes each request to an API or to the daemon's own paths.
+//! A fresh hit is answered ahead of any router or layer.
 
 mod access;
 mod activity;
 mod admin;
 mod listener;
-mod repeats;
-mod rest;
 mod socket;
 mod target;
-mod writer;
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -20,22 +17,24 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, Either};
 use http::header::{self, HeaderValue};
+use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
 use http_body::Body as _;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use tower::ServiceExt;
 
-use self::access::Knock;
+use self::access::AccessCheck;
 pub use self::access::Peer;
-use self::activity::{Activity, Handover};
+use self::activity::Activity;
 pub use self::listener::bind;
 use self::target::Target;
-use crate::config::Profile;
-use crate::flow::Flow;
-use crate::http::credentials::Credentials;
-use crate::marketdata::endpoint;
-use crate::proxy::{Ask, Begun, Content, Pending, Problem, Proxy, Repeat, Upload};
+use crate::api::{Caller, Credentials, Directives, RequestContext};
+use crate::config::Link;
+use crate::idle_timeout::IdleTimeoutBody;
+use crate::problem::Problem;
+use crate::proxy::pipeline::{self, Begun, Content, Upload};
+use crate::proxy::{Proxy, Settings, Transaction};
 use crate::wire;
 
 type Body = http_body_util::Either<Full<Bytes>, axum::body::Body>;
@@ -54,11 +53,11 @@ struct Connection {
     activity: Arc<Activity>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost every hit an allocation")]
-enum Next {
-    Done(Response<Bytes>, Option<Repeat>),
-    Proxy(Box<Pending>),
+/// Where a request goes.
+enum Destination {
+    Api { caller: Caller, credentials: Credentials, named: Option<String>, path: String },
     Admin,
+    Preflight,
 }
 
 impl Server {
@@ -72,83 +71,73 @@ impl Server {
         &self,
         request: &Request<Incoming>,
         peer: Peer,
+        settings: &Settings,
         reader: &mut Option<HeaderValue>,
-    ) -> Result<Next, Problem> {
-        let (proxy, headers, method) = (&self.proxy, request.headers(), request.method());
+    ) -> Result<Destination, Problem> {
+        let (backend, headers, method) = (self.proxy.root(), request.headers(), request.method());
         let target = Target::parse(request.uri().path())?;
-        if wire::items(headers, header::VIA).any(|hop| hop == proxy.upstream.via) {
+        if wire::items(headers, header::VIA).any(|hop| hop == backend.upstream.via) {
             return Err(Problem::looped());
         }
-        let is_vendor = proxy.config.upstream.profile == Profile::MarketData;
-        // Another API may have a root of its own, so there only a browser is led to the dashboard.
-        let is_their_root = || {
-            !is_vendor
-                && target.path == "/"
-                && !wire::text(headers, header::ACCEPT)
-                    .is_some_and(|kinds| kinds.contains("text/html"))
-        };
-        let is_ours = target.consumer.is_none() && !is_their_root();
+        // An API may have a root of its own, and then only a browser is led to the dashboard.
+        let is_their_root = target.path == "/"
+            && settings.api.capabilities().serves_root
+            && !wire::text(headers, header::ACCEPT)
+                .is_some_and(|kinds| kinds.contains("text/html"));
+        let is_ours = target.consumer.is_none() && !is_their_root;
         if is_ours && admin::is_open(target.path) {
-            return Ok(Next::Admin);
+            return Ok(Destination::Admin);
         }
-        let (is_guarded, raw_query) =
+        let (is_guarded, query) =
             (is_ours && admin::is_guarded(target.path), request.uri().query().unwrap_or_default());
-        let credentials = if is_vendor || is_guarded {
-            let (query, in_query) = wire::take_parameter(raw_query, "token");
-            let token = access::bearer(headers)?
-                .map(Into::into)
-                .or(in_query.filter(|token| !token.is_empty()));
-            Credentials { token, query, others: String::new() }
+        let credentials = if is_guarded {
+            Credentials::bearer(headers, query)
         } else {
-            Credentials::of(headers, raw_query, &proxy.config.upstream)
-        };
-        let knock = Knock {
+            settings.api.credentials(headers, query)
+        }?;
+        let check = AccessCheck {
             peer,
             headers,
             credential: credentials.token.as_deref(),
-            rules: &proxy.config.server,
+            rules: &self.proxy.config.server,
+            settings,
         };
-        *reader = headers.get(header::ORIGIN).filter(|_| knock.allowed_origin().is_some()).cloned();
+        *reader = headers.get(header::ORIGIN).filter(|_| check.allowed_origin().is_some()).cloned();
         if reader.is_some()
             && method == Method::OPTIONS
             && headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
         {
-            return Ok(Next::Done(preflight(request), None));
+            return Ok(Destination::Preflight);
         }
         if is_guarded {
-            return knock.check_operator(proxy).map(|()| Next::Admin);
+            return check.check_operator().map(|()| Destination::Admin);
         }
-        if !target.path.starts_with('/') || (is_vendor && !target.is_market_data()) {
-            let message = "no such path; the API is under /v1/, and the dashboard at /_rationd/";
-            return Err(Problem::request(StatusCode::NOT_FOUND, message));
+        if !target.path.starts_with('/') {
+            return Err(Problem::request(
+                StatusCode::NOT_FOUND,
+                "no such path; a path starts with /",
+            ));
         }
-        let (named, is_public) =
-            (target.consumer.as_deref(), is_vendor && endpoint::is_public(target.path));
-        let ask = Ask {
-            caller: knock.caller(proxy, named, method, is_public)?,
-            named,
-            method,
-            path: target.path,
-            query: raw_query,
-            headers,
-        };
-        let begun = if is_vendor {
-            if knock.credential.is_some() {
-                *reader = headers.get(header::ORIGIN).cloned();
-            }
-            proxy.begin_market(Ask { query: &credentials.query, ..ask })
-        } else {
-            proxy.begin_web(ask, &credentials)
-        };
-        Ok(match begun {
-            Begun::Answered(response) => Next::Done(response, None),
-            Begun::Hit(response, repeat) => Next::Done(response, Some(repeat)),
-            Begun::Pending(pending) => Next::Proxy(pending),
+        let access = settings.api.access(method, target.path)?;
+        let caller = check.caller(backend, target.consumer.as_deref(), access)?;
+        if access.allows_any_origin && credentials.token.is_some() {
+            *reader = headers.get(header::ORIGIN).cloned();
+        }
+        Ok(Destination::Api {
+            caller,
+            credentials,
+            named: target.consumer.map(String::from),
+            path: target.path.to_owned(),
         })
     }
 
-    async fn forward(&self, pending: &Pending, body: Incoming) -> Result<Response<Body>, Problem> {
-        let response = pending.answer(&self.proxy, self.upload(body).await?).await;
+    async fn forward(
+        &self,
+        transaction: &Transaction,
+        body: Incoming,
+    ) -> Result<Response<Body>, Problem> {
+        let upload = self.upload(body, &transaction.backend().upstream.link).await?;
+        let response = pipeline::answer(transaction, upload).await;
         Ok(response.map(|content| match content {
             Content::Whole(body) => whole(body),
             Content::Stream(stream) => Body::Right(axum::body::Body::new(stream)),
@@ -162,18 +151,18 @@ impl Server {
         Ok(response.map(Body::Right))
     }
 
-    /// A small body is read whole, so that it can be sent again. In the `http` profile any other
-    /// flows through as it arrives.
-    async fn upload(&self, body: Incoming) -> Result<Upload, Problem> {
-        let config = &self.proxy.config;
-        let is_small =
-            body.size_hint().exact().is_some_and(|length| length <= config.server.max_body);
-        if is_small || config.upstream.profile == Profile::MarketData {
+    /// A small body is read whole, so that it can be sent again. Any other is streamed, if the API allows.
+    async fn upload(&self, body: Incoming, link: &Link) -> Result<Upload, Problem> {
+        let is_small = body
+            .size_hint()
+            .exact()
+            .is_some_and(|length| length <= self.proxy.config.server.max_body);
+        if is_small || !link.has_streams {
             let body = self.read_body(body).await?;
             return Ok(Upload { body: (!body.is_empty()).then(|| body.into()), progress: None });
         }
-        let mut flow = Flow::new(body, config.upstream.link.idle_timeout);
-        Ok(Upload { progress: Some(flow.watch()), body: Some(reqwest::Body::wrap(flow)) })
+        let mut stream = IdleTimeoutBody::new(body, link.idle_timeout);
+        Ok(Upload { progress: Some(stream.watch()), body: Some(reqwest::Body::wrap(stream)) })
     }
 
     async fn read_body(&self, body: Incoming) -> Result<Bytes, Problem> {
@@ -229,29 +218,43 @@ impl hyper::service::Service<Request<Incoming>> for Connection {
     type Future = Answering;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let mut reader = None;
-        let is_plain =
-            request.body().is_end_stream() && request.version() == http::Version::HTTP_11;
-        if !is_plain {
-            self.activity.hand_over(Handover::Unsure);
-        }
-        let next = self.server.route(&request, self.peer, &mut reader);
-        match next.unwrap_or_else(|problem| Next::Done(self.server.proxy.refuse(problem), None)) {
-            Next::Done(response, repeat) => {
-                self.activity.end_request();
-                if let Some(repeat) = repeat.filter(|_| is_plain && reader.is_none()) {
-                    self.activity.hand_over(Handover::Hit(repeat));
+        let (server, mut reader) = (&self.server, None);
+        let (backend, settings) = (server.proxy.root(), server.proxy.root().settings());
+        let response = match server.route(&request, self.peer, &settings, &mut reader) {
+            Ok(Destination::Api { caller, credentials, named, path }) => {
+                let (Parts { method, uri, headers, .. }, body) = request.into_parts();
+                let (directives, has_body, paced_age) =
+                    (Directives::of(&headers), !body.is_end_stream(), Default::default());
+                let context = RequestContext {
+                    caller,
+                    credentials,
+                    named,
+                    method,
+                    path,
+                    uri,
+                    headers,
+                    directives,
+                    has_body,
+                    paced_age,
+                };
+                match pipeline::begin(backend, &settings, context) {
+                    Begun::Answered(response) => response,
+                    Begun::Miss(transaction) => {
+                        return self.later(reader, |server| async move {
+                            server.forward(&transaction, body).await
+                        });
+                    }
                 }
-                Either::Left(ready(self.server.finish(response.map(whole), reader)))
             }
-            Next::Proxy(pending) => {
-                let body = request.into_body();
-                self.later(reader, |server| async move { server.forward(&pending, body).await })
+            Ok(Destination::Admin) => {
+                return self
+                    .later(reader, |server| async move { server.administer(request).await });
             }
-            Next::Admin => {
-                self.later(reader, |server| async move { server.administer(request).await })
-            }
-        }
+            Ok(Destination::Preflight) => preflight(&request),
+            Err(problem) => backend.refuse(problem),
+        };
+        self.activity.end_request();
+        Either::Left(ready(server.finish(response.map(whole), reader)))
     }
 }
 
@@ -266,15 +269,12 @@ impl Connection {
         Either::Right(Box::pin(async move {
             let response = answer(server.clone())
                 .await
-                .unwrap_or_else(|problem| server.proxy.refuse(problem).map(whole));
+                .unwrap_or_else(|problem| server.proxy.root().refuse(problem).map(whole));
             // A connection is busy for as long as its response is still being made.
             let response = response.map(|body| match body {
-                Body::Right(stream) => {
-                    busy.0.hand_over(Handover::Unsure);
-                    Body::Right(axum::body::Body::new(
-                        Flow::new(stream, Duration::MAX).at_end(move || drop(busy)),
-                    ))
-                }
+                Body::Right(stream) => Body::Right(axum::body::Body::new(
+                    IdleTimeoutBody::new(stream, Duration::MAX).at_end(move || drop(busy)),
+                )),
                 whole => whole,
             });
             server.finish(response, reader)

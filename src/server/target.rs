@@ -6,7 +6,7 @@ use http::StatusCode;
 use percent_encoding::percent_decode_str;
 
 use crate::config::consumers::{NAME_RULE, is_valid_name};
-use crate::proxy::Problem;
+use crate::problem::Problem;
 
 #[derive(Debug, PartialEq)]
 pub struct Target<'a> {
@@ -40,17 +40,6 @@ impl<'a> Target<'a> {
             name.into()
         };
         Ok(Self { consumer: Some(name), path: if rest.is_empty() { "/" } else { one_slash(rest) } })
-    }
-
-    /// Whether the Market Data API has this path, in any version.
-    pub fn is_market_data(&self) -> bool {
-        let mut segments = self.path.split('/').skip(1);
-        match segments.next().unwrap_or_default() {
-            "user" | "status" | "headers" => true,
-            first => first
-                .strip_prefix('v')
-                .is_some_and(|version| version.starts_with(|c: char| c.is_ascii_digit())),
-        }
     }
 }
 

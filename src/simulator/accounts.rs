@@ -2,21 +2,21 @@
 
 use std::collections::HashMap;
 
-use super::api::Caller;
-use super::{Plan, Stats};
+use super::api::Identity;
+use super::{Stats, Subscription};
+use crate::api::marketdata::calendar::OPEN;
 use crate::clock::Moment;
-use crate::marketdata::calendar::OPEN;
 
 /// Unknown tokens are counted too, but a stream of them must not grow the table without end.
 const MAX_TOKENS: usize = 10_000;
 
 #[derive(Default)]
-pub struct Accounts(HashMap<String, Account>);
+pub struct SimAccounts(HashMap<String, SimAccount>);
 
 #[derive(Default)]
-struct Account {
+struct SimAccount {
     /// `None` for the anonymous caller and for unknown or revoked tokens.
-    plan: Option<Plan>,
+    plan: Option<Subscription>,
     resets_at: Moment,
     stats: Stats,
 }
@@ -30,8 +30,8 @@ pub struct Meter {
     pub consumed: i64,
 }
 
-impl Accounts {
-    pub fn define(&mut self, token: &str, plan: Plan, now: Moment) {
+impl SimAccounts {
+    pub fn define(&mut self, token: &str, plan: Subscription, now: Moment) {
         let account = self.0.entry(token.to_owned()).or_default();
         account.plan = Some(plan);
         account.stats.remaining = plan.credits;
@@ -55,20 +55,20 @@ impl Accounts {
         self.current(token, now).map(|account| account.stats).unwrap_or_default()
     }
 
-    pub fn caller(&mut self, token: &str, now: Moment) -> Caller {
+    pub fn caller(&mut self, token: &str, now: Moment) -> Identity {
         match self.current(token, now).map(|account| (account.plan, account.stats.remaining)) {
-            Some((Some(plan), remaining)) => Caller::Account { plan, remaining },
-            _ if token.is_empty() => Caller::Anonymous,
-            _ => Caller::Unknown,
+            Some((Some(plan), remaining)) => Identity::Account { plan, remaining },
+            _ if token.is_empty() => Identity::Anonymous,
+            _ => Identity::Unknown,
         }
     }
 
     /// Opens a call, unless `limit` are open already.
     pub fn admit(&mut self, token: &str, is_data: bool, limit: usize) -> bool {
         if !self.0.contains_key(token) && self.0.len() < MAX_TOKENS {
-            self.0.insert(token.to_owned(), Account::default());
+            self.0.insert(token.to_owned(), SimAccount::default());
         }
-        let Some(Account { stats, .. }) = self.0.get_mut(token) else { return true };
+        let Some(SimAccount { stats, .. }) = self.0.get_mut(token) else { return true };
         stats.calls += u64::from(is_data);
         if stats.open >= limit {
             stats.refused += 1;
@@ -80,14 +80,14 @@ impl Accounts {
     }
 
     pub fn finish(&mut self, token: &str) {
-        if let Some(Account { stats, .. }) = self.0.get_mut(token) {
+        if let Some(SimAccount { stats, .. }) = self.0.get_mut(token) {
             stats.open = stats.open.saturating_sub(1);
         }
     }
 
     /// Any call passes while one credit is left, so the balance can go negative.
     pub fn charge(&mut self, token: &str, cost: i64, now: Moment) -> bool {
-        let Some(Account { plan: Some(_), stats, .. }) = self.current(token, now) else {
+        let Some(SimAccount { plan: Some(_), stats, .. }) = self.current(token, now) else {
             return true;
         };
         if stats.remaining < 1 {
@@ -101,18 +101,18 @@ impl Accounts {
 
     pub fn meter(&mut self, token: &str, consumed: i64, now: Moment) -> Meter {
         match self.current(token, now) {
-            Some(&mut Account { plan: Some(plan), resets_at, stats }) => {
+            Some(&mut SimAccount { plan: Some(plan), resets_at, stats }) => {
                 Meter { limit: plan.credits, remaining: stats.remaining, resets_at, consumed }
             }
             _ => {
-                let resets_at = next_reset(Plan::default(), now);
+                let resets_at = next_reset(Subscription::default(), now);
                 Meter { limit: 0, remaining: 0, resets_at, consumed: 0 }
             }
         }
     }
 
     /// The account, refilled if its window has ended.
-    fn current(&mut self, token: &str, now: Moment) -> Option<&mut Account> {
+    fn current(&mut self, token: &str, now: Moment) -> Option<&mut SimAccount> {
         let account = self.0.get_mut(token)?;
         if let Some(plan) = account.plan {
             if now >= account.resets_at {
@@ -125,7 +125,7 @@ impl Accounts {
     }
 }
 
-fn next_reset(plan: Plan, now: Moment) -> Moment {
+fn next_reset(plan: Subscription, now: Moment) -> Moment {
     if plan.per_minute {
         return Moment::from_seconds((now.seconds().div_euclid(60) + 1) * 60);
     }

@@ -3,14 +3,14 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::api::{self, Target};
-use super::{Plan, Reply, Simulator, Tuning};
+use super::api::{self, Url};
+use super::{SimReply, Simulator, Subscription, Tuning};
 
 #[derive(Deserialize)]
 struct NewAccount {
     token: String,
     #[serde(flatten)]
-    plan: Plan,
+    plan: Subscription,
 }
 
 #[derive(Deserialize)]
@@ -28,7 +28,7 @@ struct ClockSetting {
     frozen: bool,
 }
 
-pub fn answer(simulator: &Simulator, method: &str, target: &Target, body: &[u8]) -> Reply {
+pub fn answer(simulator: &Simulator, method: &str, target: &Url, body: &[u8]) -> SimReply {
     apply(simulator, method, target, body)
         .unwrap_or_else(|mistake| api::error(target, 400, &mistake.to_string()))
 }
@@ -36,9 +36,9 @@ pub fn answer(simulator: &Simulator, method: &str, target: &Target, body: &[u8])
 fn apply(
     simulator: &Simulator,
     method: &str,
-    target: &Target,
+    target: &Url,
     body: &[u8],
-) -> serde_json::Result<Reply> {
+) -> serde_json::Result<SimReply> {
     match (method, target.path.trim_end_matches('/')) {
         ("GET", "/_sim/stats") => return Ok(api::json(&json!(simulator.stats(target.token())))),
         ("POST", "/_sim/account") => {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Plan {
+pub struct Subscription {
     pub credits: i64,
     /// Resets on the minute, rather than daily at 09:30 New York.
     pub per_minute: bool,
@@ -16,7 +16,7 @@ pub struct Plan {
     pub lag_days: u8,
 }
 
-impl Default for Plan {
+impl Default for Subscription {
     fn default() -> Self {
         Self { credits: 100_000, per_minute: false, lag_days: 0 }
     }
@@ -36,7 +36,7 @@ pub struct Stats {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Call {
+pub struct LoggedCall {
     pub method: String,
     pub target: String,
     pub headers: http::HeaderMap,
@@ -44,7 +44,7 @@ pub struct Call {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Reply {
+pub struct SimReply {
     pub status: u16,
     pub content_type: &'static str,
     pub body: Bytes,
@@ -62,19 +62,19 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Rule {
+pub struct ScriptRule {
     /// A substring of the path and query. `""` matches all, `/status/` and `/user/` included.
     #[serde(default)]
     pub matching: String,
     /// `None` is for ever.
     pub times: Option<u32>,
-    pub fault: Fault,
+    pub fault: ScriptedFault,
 }
 
 /// In JSON: `"cut_body"`, `{"delay": 250}`, `{"reply": {"status": 503}}` and so on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Fault {
+pub enum ScriptedFault {
     /// Unbilled. JSON unless `headers` says otherwise, and with no rate-limit headers of its own.
     Reply {
         status: u16,

@@ -14,9 +14,9 @@ use hyper::body::Incoming;
 use serde_json::{Map, Value, json};
 
 use super::accounts::Meter;
-use super::api::{self, Caller, Target};
-use super::wire::{Body, Ending, HangUp};
-use super::{Call, Fault, Reply, Simulator, Tuning, admin};
+use super::api::{self, Identity, Url};
+use super::wire::{BodyEnd, HangUp, ScriptedBody};
+use super::{LoggedCall, ScriptedFault, SimReply, Simulator, Tuning, admin};
 use crate::clock::Moment;
 
 const MAX_REQUEST_BODY: usize = 16 << 20;
@@ -39,14 +39,14 @@ pub async fn handle(
     simulator: Simulator,
     request: Request<Incoming>,
     hang_up: HangUp,
-) -> io::Result<Response<Body>> {
+) -> io::Result<Response<ScriptedBody>> {
     let (head, body) = request.into_parts();
     let body = Limited::new(body, MAX_REQUEST_BODY).collect().await;
     let body = body.map_err(io::Error::other)?.to_bytes();
-    let target = Target::parse(head.uri.path_and_query().map_or("/", |target| target.as_str()));
+    let target = Url::parse(head.uri.path_and_query().map_or("/", |target| target.as_str()));
     if target.path.starts_with("/_sim/") {
         let reply = admin::answer(&simulator, head.method.as_str(), &target, &body);
-        return Ok(response(reply, simulator.0.clock.now()).map(Body::from));
+        return Ok(response(reply, simulator.0.clock.now()).map(ScriptedBody::from));
     }
     let token = header_token(&head.headers).unwrap_or_else(|| target.token());
     Exchange { simulator: &simulator, head: &head, target: &target, token }
@@ -57,12 +57,12 @@ pub async fn handle(
 struct Exchange<'a> {
     simulator: &'a Simulator,
     head: &'a Parts,
-    target: &'a Target<'a>,
+    target: &'a Url<'a>,
     token: &'a str,
 }
 
 impl Exchange<'_> {
-    async fn run(&self, body: &[u8], hang_up: HangUp) -> io::Result<Response<Body>> {
+    async fn run(&self, body: &[u8], hang_up: HangUp) -> io::Result<Response<ScriptedBody>> {
         let Self { simulator, target, token, .. } = *self;
         let is_data = target.is_data();
         let limit = simulator.world().tuning.max_concurrent;
@@ -74,7 +74,7 @@ impl Exchange<'_> {
             (admitted, if admitted && is_data { state.gate.join() } else { None })
         };
         if !admitted {
-            return Ok(self.refuse_as_one_too_many().map(Body::from));
+            return Ok(self.refuse_as_one_too_many().map(ScriptedBody::from));
         }
         let call = target
             .is_metered()
@@ -88,20 +88,22 @@ impl Exchange<'_> {
             pause(simulator.world().tuning.latency).await;
         }
         let (response, ending) = match fault {
-            None => (self.answer(None), Ending::Complete),
-            Some(Fault::Reply { status, headers, body }) => {
-                (scripted(status, &headers, body, simulator.0.clock.now()), Ending::Complete)
+            None => (self.answer(None), BodyEnd::Complete),
+            Some(ScriptedFault::Reply { status, headers, body }) => {
+                (scripted(status, &headers, body, simulator.0.clock.now()), BodyEnd::Complete)
             }
-            Some(Fault::Delay(delay)) => {
+            Some(ScriptedFault::Delay(delay)) => {
                 pause(delay).await;
-                (self.answer(None), Ending::Complete)
+                (self.answer(None), BodyEnd::Complete)
             }
-            Some(Fault::Disconnect) => return Err(io::ErrorKind::ConnectionAborted.into()),
-            Some(Fault::CutBody) => (self.answer(None).map(first_half), Ending::Cut(hang_up)),
-            Some(Fault::StallBody) => (self.answer(None).map(first_half), Ending::Stall),
-            Some(Fault::KeepRows(rows)) => (self.answer(Some(rows)), Ending::Complete),
+            Some(ScriptedFault::Disconnect) => return Err(io::ErrorKind::ConnectionAborted.into()),
+            Some(ScriptedFault::CutBody) => {
+                (self.answer(None).map(first_half), BodyEnd::Cut(hang_up))
+            }
+            Some(ScriptedFault::StallBody) => (self.answer(None).map(first_half), BodyEnd::Stall),
+            Some(ScriptedFault::KeepRows(rows)) => (self.answer(Some(rows)), BodyEnd::Complete),
         };
-        Ok(response.map(|unsent| Body { unsent, ending, call }))
+        Ok(response.map(|unsent| ScriptedBody { unsent, ending, call }))
     }
 
     /// The true answer, billed.
@@ -115,7 +117,7 @@ impl Exchange<'_> {
             Method::GET | Method::HEAD => api::get(&world, target, caller, now, keep_rows),
             Method::OPTIONS => api::json(&json!({"s": "ok"})),
             _ if !revokes => api::error(target, 405, "Method not allowed."),
-            _ if matches!(caller, Caller::Account { .. }) => api::json(&json!({"s": "ok"})),
+            _ if matches!(caller, Identity::Account { .. }) => api::json(&json!({"s": "ok"})),
             _ => api::error(target, 401, "Invalid token."),
         };
 
@@ -141,7 +143,7 @@ impl Exchange<'_> {
     /// Adds the encoding and the headers that depend on the caller.
     fn dress(
         &self,
-        mut reply: Reply,
+        mut reply: SimReply,
         meter: Option<Meter>,
         tuning: &Tuning,
         now: Moment,
@@ -176,7 +178,7 @@ impl Exchange<'_> {
     }
 
     /// A deep copy, because the originals would pin a whole read buffer for each log entry.
-    fn to_call(&self, body: &[u8]) -> Call {
+    fn to_call(&self, body: &[u8]) -> LoggedCall {
         let mut headers = self.head.headers.clone();
         for value in headers.values_mut() {
             if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
@@ -184,12 +186,12 @@ impl Exchange<'_> {
             }
         }
         let (method, target) = (self.head.method.to_string(), self.target.text.to_owned());
-        Call { method, target, headers, body: Bytes::copy_from_slice(body) }
+        LoggedCall { method, target, headers, body: Bytes::copy_from_slice(body) }
     }
 }
 
 /// With the headers that every answer carries.
-fn response(reply: Reply, now: Moment) -> Response<Bytes> {
+fn response(reply: SimReply, now: Moment) -> Response<Bytes> {
     let length = reply.body.len();
     let mut response = Response::new(reply.body);
     *response.status_mut() =
@@ -207,7 +209,7 @@ fn response(reply: Reply, now: Moment) -> Response<Bytes> {
 }
 
 fn scripted(status: u16, given: &[(String, String)], body: String, now: Moment) -> Response<Bytes> {
-    let reply = Reply { status, content_type: api::JSON, body: body.into(), cost: 0 };
+    let reply = SimReply { status, content_type: api::JSON, body: body.into(), cost: 0 };
     let mut response = response(reply, now);
     let parse = |(name, value): &(String, String)| {
         Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(value).ok()?))
@@ -217,7 +219,7 @@ fn scripted(status: u16, given: &[(String, String)], body: String, now: Moment) 
     response
 }
 
-fn echo(headers: &HeaderMap) -> Reply {
+fn echo(headers: &HeaderMap) -> SimReply {
     let joined = |name: &HeaderName| {
         let values = headers.get_all(name).iter().map(|v| String::from_utf8_lossy(v.as_bytes()));
         (name.to_string(), Value::from(values.collect::<Vec<_>>().join(", ")))

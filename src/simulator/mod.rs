@@ -22,9 +22,11 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 
-pub use self::controls::{Action, Call, Fault, Plan, Reply, Rule, Stats, Tuning};
+pub use self::controls::{
+    Action, LoggedCall, ScriptRule, ScriptedFault, SimReply, Stats, Subscription, Tuning,
+};
 use self::market::World;
-use self::state::State;
+use self::state::SimState;
 use crate::clock::{Clock, Moment};
 
 /// Clones share accounts, script and market.
@@ -35,7 +37,7 @@ struct Shared {
     clock: Clock,
     /// Copied on write, so that a long answer is computed with no lock held.
     world: Mutex<Arc<World>>,
-    state: Mutex<State>,
+    state: Mutex<SimState>,
 }
 
 impl Simulator {
@@ -58,7 +60,7 @@ impl Simulator {
     }
 
     /// Defines or redefines an account, with a full balance. Its counters run on.
-    pub fn add_account(&self, token: &str, plan: Plan) {
+    pub fn add_account(&self, token: &str, plan: Subscription) {
         self.0.state.lock().accounts.define(token, plan, self.0.clock.now());
     }
 
@@ -73,12 +75,12 @@ impl Simulator {
     }
 
     /// The latest 20,000 requests, oldest first.
-    pub fn log(&self) -> Vec<Call> {
+    pub fn log(&self) -> Vec<LoggedCall> {
         self.0.state.lock().log()
     }
 
     /// Rules are tried in order, once a call is no longer held; the first that matches applies.
-    pub fn script(&self, rule: Rule) {
+    pub fn script(&self, rule: ScriptRule) {
         self.0.state.lock().script.push(rule);
     }
 
@@ -111,12 +113,12 @@ impl Simulator {
     }
 
     /// What a direct GET would return right now, with no billing, faults, 429s, log or stats.
-    pub fn oracle(&self, token: &str, path_and_query: &str) -> Reply {
+    pub fn oracle(&self, token: &str, path_and_query: &str) -> SimReply {
         self.oracle_at(token, path_and_query, self.0.clock.now())
     }
 
-    pub fn oracle_at(&self, token: &str, path_and_query: &str, at: Moment) -> Reply {
-        let target = api::Target::parse(path_and_query);
+    pub fn oracle_at(&self, token: &str, path_and_query: &str, at: Moment) -> SimReply {
+        let target = api::Url::parse(path_and_query);
         let token = if token.is_empty() { target.token() } else { token };
         // The balance is today's: rolling it to another time would refill it.
         let caller = self.0.state.lock().accounts.caller(token, self.0.clock.now());

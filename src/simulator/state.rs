@@ -5,33 +5,33 @@ use std::collections::VecDeque;
 
 use tokio::sync::oneshot;
 
-use super::accounts::Accounts;
-use super::{Call, Fault, Rule};
+use super::accounts::SimAccounts;
+use super::{LoggedCall, ScriptRule, ScriptedFault};
 
 const LOG_LENGTH: usize = 20_000;
 
 #[derive(Default)]
-pub struct State {
-    pub accounts: Accounts,
-    pub script: Vec<Rule>,
+pub struct SimState {
+    pub accounts: SimAccounts,
+    pub script: Vec<ScriptRule>,
     pub gate: Gate,
-    log: VecDeque<Call>,
+    log: VecDeque<LoggedCall>,
 }
 
-impl State {
-    pub fn record(&mut self, call: Call) {
+impl SimState {
+    pub fn record(&mut self, call: LoggedCall) {
         if self.log.len() == LOG_LENGTH {
             self.log.pop_front();
         }
         self.log.push_back(call);
     }
 
-    pub fn log(&self) -> Vec<Call> {
+    pub fn log(&self) -> Vec<LoggedCall> {
         self.log.iter().cloned().collect()
     }
 
     /// Spends one use of the first rule that matches.
-    pub fn take_fault(&mut self, target: &str) -> Option<Fault> {
+    pub fn take_fault(&mut self, target: &str) -> Option<ScriptedFault> {
         self.script.retain(|rule| rule.times != Some(0));
         let rule = self.script.iter_mut().find(|rule| target.contains(&rule.matching))?;
         rule.times = rule.times.map(|times| times - 1);

@@ -43,7 +43,7 @@ where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let hang_up = HangUp::default();
-    let line = TokioIo::new(Line { stream, hang_up: hang_up.clone() });
+    let line = TokioIo::new(Transport { stream, hang_up: hang_up.clone() });
     let service =
         service_fn(move |request| exchange::handle(simulator.clone(), request, hang_up.clone()));
     // An error is a scripted fault or a peer that left. Either way the connection is over.
@@ -55,26 +55,26 @@ where
 #[derive(Clone, Default)]
 pub struct HangUp(Arc<AtomicBool>);
 
-/// What follows the last byte of a [`Body`].
-pub enum Ending {
+/// What follows the last byte of a [`ScriptedBody`].
+pub enum BodyEnd {
     Complete,
     Cut(HangUp),
     Stall,
 }
 
-pub struct Body {
+pub struct ScriptedBody {
     pub unsent: Bytes,
-    pub ending: Ending,
+    pub ending: BodyEnd,
     pub call: Option<OpenCall>,
 }
 
-impl From<Bytes> for Body {
+impl From<Bytes> for ScriptedBody {
     fn from(unsent: Bytes) -> Self {
-        Self { unsent, ending: Ending::Complete, call: None }
+        Self { unsent, ending: BodyEnd::Complete, call: None }
     }
 }
 
-impl http_body::Body for Body {
+impl http_body::Body for ScriptedBody {
     type Data = Bytes;
     type Error = Infallible;
 
@@ -84,16 +84,16 @@ impl http_body::Body for Body {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let Self { unsent, ending, call } = self.get_mut();
         let chunk = unsent.split_to(unsent.len().min(CHUNK));
-        if unsent.is_empty() && !matches!(ending, Ending::Stall) {
+        if unsent.is_empty() && !matches!(ending, BodyEnd::Stall) {
             // Closed before the peer can see the end, so that its next call never overlaps this one.
             *call = None;
         }
         match ending {
             _ if !chunk.is_empty() => Poll::Ready(Some(Ok(Frame::data(chunk)))),
-            Ending::Complete => Poll::Ready(None),
+            BodyEnd::Complete => Poll::Ready(None),
             // Neither needs a waker: hyper flushes next, and keeps watching for the peer to leave.
-            Ending::Stall => Poll::Pending,
-            Ending::Cut(hang_up) => {
+            BodyEnd::Stall => Poll::Pending,
+            BodyEnd::Cut(hang_up) => {
                 hang_up.0.store(true, Relaxed);
                 Poll::Pending
             }
@@ -102,12 +102,12 @@ impl http_body::Body for Body {
 }
 
 /// A stream that obeys a [`HangUp`].
-struct Line<S> {
+struct Transport<S> {
     stream: S,
     hang_up: HangUp,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Line<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for Transport<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -117,7 +117,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Line<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Line<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Transport<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

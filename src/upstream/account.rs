@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
-use super::attempt::Leave;
-use super::balance::Balance;
+use super::attempt::Exemptions;
 use super::fault::Fault;
-use super::ledger::{Closed, Ledger, Preflight, Receipt, Ticket};
 use super::permits::{Load, Permit, Permits};
 use super::{Call, Upstream};
+use crate::budget::balance::Balance;
+use crate::budget::ledger::{Closed, Ledger, Preflight, Receipt, Ticket};
 use crate::clock::Moment;
 use crate::config::Link;
 use crate::observe::spending::BurnDown;
@@ -40,7 +40,7 @@ pub struct Account {
     merges: AtomicU64,
     settled: Notify,
     /// Where calls wait for a configured rate or interval: one at a time, and in fair order.
-    turnstile: Permits,
+    rate_queue: Permits,
     next_send: Mutex<Instant>,
     /// How many replicas divide that rate and interval.
     replicas: AtomicU32,
@@ -48,7 +48,7 @@ pub struct Account {
 
 /// Credits set aside for a consumer's call from when it is queued until it ends.
 #[derive(Debug)]
-pub struct Hold {
+pub struct Reservation {
     account: Arc<Account>,
     consumer: Arc<str>,
     credits: i64,
@@ -73,7 +73,7 @@ impl Account {
             merges: AtomicU64::new(0),
             settled: Notify::new(),
             companion: None,
-            turnstile: Permits::new(1, link.max_queue),
+            rate_queue: Permits::new(1, link.max_queue),
             next_send: Mutex::new(Instant::now()),
             replicas: AtomicU32::new(1),
         }
@@ -97,11 +97,11 @@ impl Account {
 
     pub fn load(&self) -> Load {
         let load = self.permits.load();
-        Load { queued: load.queued + self.turnstile.load().queued, ..load }
+        Load { queued: load.queued + self.rate_queue.load().queued, ..load }
     }
 
     pub fn waiting_in(&self, lane: &str) -> usize {
-        self.permits.waiting_in(lane) + self.turnstile.waiting_in(lane)
+        self.permits.waiting_in(lane) + self.rate_queue.waiting_in(lane)
     }
 
     pub fn divide_rate(&self, link: &Link, replicas: u32) {
@@ -142,17 +142,17 @@ impl Account {
         })
     }
 
-    /// Checks and holds in one step, so that a burst cannot slip past a budget together.
-    pub fn hold<E>(
+    /// Checks and reserves in one step, so that a burst cannot slip past a budget together.
+    pub fn reserve<E>(
         self: &Arc<Self>,
         consumer: &Arc<str>,
         credits: i64,
         check: impl FnOnce(&mut Ledger) -> Result<(), E>,
-    ) -> Result<Hold, E> {
+    ) -> Result<Reservation, E> {
         let mut ledger = self.ledger.lock();
         check(&mut ledger)?;
         ledger.hold(consumer, credits);
-        Ok(Hold { account: self.clone(), consumer: consumer.clone(), credits })
+        Ok(Reservation { account: self.clone(), consumer: consumer.clone(), credits })
     }
 
     /// The ledger is asked before the queue, for a quick refusal, and again at its head. Nothing is
@@ -160,15 +160,15 @@ impl Account {
     pub(super) async fn admit(
         &self,
         call: &Call,
-        leave: Leave,
+        exemptions: Exemptions,
         upstream: &Upstream,
     ) -> Result<(Permit, Ticket), Fault> {
         let (link, checked) =
-            (&upstream.link, if leave.skips_preflight { 0 } else { call.terms.estimate });
+            (&upstream.link, if exemptions.skips_preflight { 0 } else { call.terms.estimate });
         match self.ledger.lock().preflight(call.path(), checked, upstream.clock.now()) {
             Preflight::Closed { reason, until }
                 if reason != Closed::Rate
-                    || until.since(upstream.clock.now()) >= call.demand.time_left() =>
+                    || until.since(upstream.clock.now()) >= call.waiters.time_left() =>
             {
                 return Err(Fault::Closed { reason, until });
             }
@@ -176,13 +176,13 @@ impl Account {
         }
         let is_paced = link.rate.is_some() || !link.min_interval.is_zero();
         let _turn = if is_paced { Some(self.await_turn(call, upstream).await?) } else { None };
-        let permit = self.permits.acquire(&call.demand).await?;
+        let permit = self.permits.acquire(&call.waiters).await?;
         // The breaker may have opened while this call stood in the queue.
-        if let Some(until) = upstream.barred_until(call).filter(|_| !leave.is_probe) {
+        if let Some(until) = upstream.barred_until(call).filter(|_| !exemptions.is_probe) {
             return Err(Fault::BreakerOpen { until });
         }
         let ticket = call
-            .demand
+            .waiters
             .unless_abandoned(self.clear(call, checked, upstream))
             .await
             .ok_or(Fault::Abandoned)??;
@@ -194,7 +194,7 @@ impl Account {
     }
 
     async fn await_turn(&self, call: &Call, upstream: &Upstream) -> Result<Permit, Fault> {
-        let turn = self.turnstile.acquire(&call.demand).await?;
+        let turn = self.rate_queue.acquire(&call.waiters).await?;
         let waiting = async {
             let next_send = *self.next_send.lock();
             tokio::time::sleep_until(next_send).await;
@@ -203,7 +203,7 @@ impl Account {
                 let preflight = self.ledger.lock().preflight(call.path(), call.terms.estimate, now);
                 match preflight {
                     Preflight::Closed { reason: Closed::Rate, until }
-                        if until.since(now) < call.demand.time_left() =>
+                        if until.since(now) < call.waiters.time_left() =>
                     {
                         tokio::time::sleep(until.since(now)).await
                     }
@@ -214,7 +214,7 @@ impl Account {
                 }
             }
         };
-        call.demand.unless_abandoned(waiting).await.ok_or(Fault::Abandoned)?
+        call.waiters.unless_abandoned(waiting).await.ok_or(Fault::Abandoned)?
     }
 
     async fn clear(&self, call: &Call, checked: i64, upstream: &Upstream) -> Result<Ticket, Fault> {
@@ -245,7 +245,7 @@ impl Account {
     }
 }
 
-impl Drop for Hold {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.account.ledger.lock().hold(&self.consumer, -self.credits);
         self.account.revision.fetch_add(1, Relaxed);

@@ -1,6 +1,7 @@
 //! One try: the ledger, then a permit, then the exchange. This is the innermost layer because
 //! `next.run` returns at the headers, and the permit must be held until the body ends.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,24 +10,25 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Middleware, Next};
 use tokio::time::{Instant, timeout_at};
 
-use super::body::{self, Received};
+use super::body::{self, ReceivedBody};
 use super::breaker::Probe;
 use super::fault::Fault;
-use super::ledger::{Receipt, Ticket};
 use super::permits::OnTheWire;
-use super::refusal::{GITHUB_RESOURCE, heed, readable};
+use super::refusal::{apply_refusal, readable};
 use super::retry::TimedByUpstream;
-use super::signals::Signals;
-use super::{Call, Context, Upstream};
+use super::{Call, CallContext, Upstream};
+use crate::budget::ledger::{Receipt, Ticket};
+use crate::budget::signals::Signals;
 use crate::clock::Moment;
-use crate::config::Profile;
-use crate::flow::Flow;
-use crate::observe::failures::Kind;
+use crate::idle_timeout::{IdleTimeoutBody, Progress};
+use crate::observe::failures::FailureKind;
+use crate::version::Version;
 
 /// What a response carries besides its status and headers.
 #[derive(Clone, Debug)]
 pub struct Arrival {
     pub sent: Moment,
+    pub version: Version,
     pub signals: Signals,
     /// The upstream refused because of a rate limit, whatever status it says that with.
     pub is_throttled: bool,
@@ -38,12 +40,12 @@ pub struct Arrival {
 
 /// The checks that the layers above have excused this try from.
 #[derive(Clone, Copy)]
-pub struct Leave {
+pub struct Exemptions {
     pub skips_preflight: bool,
     pub is_probe: bool,
 }
 
-impl Leave {
+impl Exemptions {
     fn of(extensions: &Extensions) -> Self {
         Self {
             skips_preflight: extensions.get::<TimedByUpstream>().is_some(),
@@ -62,13 +64,14 @@ impl Middleware for Attempt {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
-        let Context { upstream, call } = Context::of(extensions)?;
+        let CallContext { upstream, call, upload } = CallContext::of(extensions)?;
 
-        let (permit, ticket) = call.account.admit(&call, Leave::of(extensions), &upstream).await?;
+        let (permit, ticket) =
+            call.account.admit(&call, Exemptions::of(extensions), &upstream).await?;
         let started = Instant::now();
         let mut permit = OnTheWire::from(permit);
-        let result =
-            exchange(&upstream, &call, ticket, &mut permit, next.run(request, extensions)).await;
+        let head = await_head(next.run(request, extensions), upload, upstream.link.timeout);
+        let result = exchange(&upstream, &call, ticket, &mut permit, head).await;
         if !result.as_ref().is_err_and(Fault::may_be_our_hang_up) {
             permit.release();
         }
@@ -85,18 +88,19 @@ async fn exchange(
     call: &Call,
     ticket: Ticket,
     permit: &mut OnTheWire,
-    send: Sending<'_>,
+    head: impl Future<Output = Result<Response, Fault>>,
 ) -> Result<Response, Fault> {
     let (link, sent, started) = (&upstream.link, upstream.clock.now(), Instant::now());
-    call.mark_sent(sent);
-    let head = await_head(send, call, link.timeout).await;
+    let version = upstream.clock.next_version();
+    call.mark_sent(sent, version);
+    let head = head.await;
     let now = upstream.clock.now();
-    let mut signals = head
-        .as_ref()
-        .map(|head| Signals::read(head.headers(), upstream.retry.profile, now))
-        .unwrap_or_default();
-    let cost =
-        head.as_ref().map_or(0, |head| cost_of(head, &signals, call, upstream.retry.profile));
+    let dialect = &upstream.dialect;
+    let mut signals =
+        head.as_ref().map(|head| dialect.signals(head.headers(), now)).unwrap_or_default();
+    let is_billed =
+        head.as_ref().is_ok_and(|head| dialect.is_billed(head.status(), head.headers(), call));
+    let cost = signals.cost.unwrap_or(if is_billed { call.terms.estimate } else { 0 });
     call.account.settle(
         &ticket,
         &Receipt {
@@ -111,8 +115,10 @@ async fn exchange(
 
     let report = |fault: &Fault, head| match fault {
         Fault::Abandoned => {}
-        Fault::Undecodable(_) => upstream.report(call, Kind::Parse, head, &fault.to_string()),
-        _ => upstream.report(call, Kind::Network, head, &fault.to_string()),
+        Fault::Undecodable(_) => {
+            upstream.report(call, FailureKind::Parse, head, &fault.to_string())
+        }
+        _ => upstream.report(call, FailureKind::Network, head, &fault.to_string()),
     };
     let (mut parts, stream) =
         http::Response::from(head.inspect_err(|fault| report(fault, None))?).into_parts();
@@ -120,7 +126,7 @@ async fn exchange(
         Some(relay) => body::relay(stream, &parts, relay, link).await,
         None => body::read(stream, &mut parts.headers, link, started + link.timeout)
             .await
-            .map(|(body, gzip)| Received::Whole { body, gzip }),
+            .map(|(body, gzip)| ReceivedBody::Whole { body, gzip }),
     };
     let received = received.map_err(|fault| match fault {
         Fault::Network { detail, .. } if parts.status.is_success() => Fault::Cut { cost, detail },
@@ -128,21 +134,27 @@ async fn exchange(
     });
     let head = Some((parts.status, &parts.headers));
     let (body, gzip, rest) = match received.inspect_err(|fault| report(fault, head))? {
-        Received::Whole { body, gzip } => (body, gzip, None),
-        Received::Stream { start, rest } => (start, None, Some(rest)),
+        ReceivedBody::Whole { body, gzip } => (body, gzip, None),
+        ReceivedBody::Stream { start, rest } => (start, None, Some(rest)),
     };
-    let is_throttled = heed(upstream, call, &parts, &body, &mut signals, started);
-    if let Some(kind) = Kind::of(parts.status) {
+    let is_throttled = apply_refusal(upstream, call, &parts, &body, &mut signals, started);
+    if let Some(kind) = FailureKind::of(parts.status) {
         let message = match &call.terms.relay {
             Some(relay) if relay.has_other_secrets => {
                 "the body is not shown, as it may quote a caller's cookie or key".to_owned()
             }
             _ => call.excerpt(&readable(&parts.headers, &body)),
         };
-        upstream.report(call, if is_throttled { Kind::RateLimit } else { kind }, head, &message);
+        upstream.report(
+            call,
+            if is_throttled { FailureKind::RateLimit } else { kind },
+            head,
+            &message,
+        );
     }
     parts.extensions.insert(Arrival {
         sent,
+        version,
         signals,
         is_throttled,
         is_stream: rest.is_some(),
@@ -152,7 +164,9 @@ async fn exchange(
     let rest = rest.map(|rest| {
         let permit = std::mem::take(permit);
         reqwest::Body::wrap(
-            Flow::new(rest, link.idle_timeout).after(body).at_end(move || permit.release()),
+            IdleTimeoutBody::new(rest, link.idle_timeout)
+                .after(body)
+                .at_end(move || permit.release()),
         )
     });
     Ok(http::Response::from_parts(parts, rest.unwrap_or_default()).into())
@@ -161,10 +175,10 @@ async fn exchange(
 /// The time allowed starts again whenever an upload moves.
 async fn await_head(
     mut send: Sending<'_>,
-    call: &Call,
+    upload: Option<Arc<Progress>>,
     allowed: Duration,
 ) -> Result<Response, Fault> {
-    let upload = call.terms.relay.as_ref().and_then(|relay| relay.upload.as_ref());
+    let upload = upload.as_ref();
     let mut deadline = Instant::now() + allowed;
     loop {
         match timeout_at(deadline, &mut send).await {
@@ -182,18 +196,4 @@ async fn await_head(
             }
         }
     }
-}
-
-fn cost_of(head: &Response, signals: &Signals, call: &Call, profile: Profile) -> i64 {
-    let is_billed = match (profile, head.status().as_u16()) {
-        // Its `consumed` header is the only authority. An answer without one is not the API's.
-        (Profile::MarketData, _) => false,
-        (Profile::Http, 401 | 403 | 429) => false,
-        // GitHub does not charge for an authenticated 304.
-        (Profile::Http, 304) => {
-            !head.headers().contains_key(GITHUB_RESOURCE) || call.account.token.is_none()
-        }
-        (Profile::Http, _) => true,
-    };
-    signals.cost.unwrap_or(if is_billed { call.terms.estimate } else { 0 })
 }

@@ -22,7 +22,7 @@ const SMALL: u64 = 64 * 1024;
 /// A body of unknown length that takes longer than this is a stream, whatever its headers say.
 const SLOW: Duration = Duration::from_secs(5);
 
-pub enum Received {
+pub enum ReceivedBody {
     Whole { body: Bytes, gzip: Option<Bytes> },
     Stream { start: Bytes, rest: reqwest::Body },
 }
@@ -33,7 +33,7 @@ pub async fn relay(
     head: &http::response::Parts,
     relay: &Relay,
     link: &Link,
-) -> Result<Received, Fault> {
+) -> Result<ReceivedBody, Fault> {
     let length = stream.size_hint().exact();
     let is_events = wire::text(&head.headers, header::CONTENT_TYPE)
         .is_some_and(|kind| kind.to_ascii_lowercase().starts_with("text/event-stream"));
@@ -52,10 +52,10 @@ pub async fn relay(
         let patience = if length.is_some() { link.timeout } else { SLOW };
         let collecting = collect(&mut stream, &mut start, link.max_response, link.idle_timeout);
         if tokio::time::timeout(patience, collecting).await.unwrap_or(Ok(false))? {
-            return Ok(Received::Whole { body: start.into_boxed_slice().into(), gzip: None });
+            return Ok(ReceivedBody::Whole { body: start.into_boxed_slice().into(), gzip: None });
         }
     }
-    Ok(Received::Stream { start: start.into(), rest: stream })
+    Ok(ReceivedBody::Stream { start: start.into(), rest: stream })
 }
 
 /// Says whether the body ended within `limit`. It is copied, since a slice of the connection's

@@ -11,7 +11,7 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Middleware, Next};
 
 use super::fault::Fault;
-use super::{Context, Upstream};
+use super::{CallContext, Upstream};
 use crate::clock::Moment;
 
 const LEAST_FAILURES: usize = 10;
@@ -138,7 +138,7 @@ impl Middleware for Breaker {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
-        let Context { upstream, call } = Context::of(extensions)?;
+        let CallContext { upstream, call, .. } = CallContext::of(extensions)?;
         let Some((breakers, service)) =
             upstream.breakers.as_ref().zip(call.terms.service.as_deref())
         else {

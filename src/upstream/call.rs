@@ -10,44 +10,26 @@ use http::{HeaderMap, Method, StatusCode};
 use tokio::sync::watch;
 
 use super::account::Account;
-use super::demand::{Demand, Lane};
 use super::verdict::{Cause, Replay};
+use super::waiters::Waiters;
+use crate::budget::consumers::Payer;
 use crate::clock::Moment;
-use crate::flow::Progress;
-use crate::observe::usage::Tally;
+use crate::idle_timeout::Progress;
+use crate::version::Version;
 
 const EXCERPT_CHARS: usize = 200;
-
-/// The consumer whose bill a call goes on.
-#[derive(Clone, Debug)]
-pub struct Payer {
-    pub lane: Lane,
-    pub tally: Arc<Tally>,
-    /// The most that it may spend in this window.
-    pub budget: Option<i64>,
-}
-
-impl Payer {
-    /// The daemon itself, for calls that cost nothing.
-    pub fn daemon() -> Self {
-        Self {
-            lane: Lane { name: "(rationd)".into(), weight: 1000 },
-            tally: Arc::default(),
-            budget: None,
-        }
-    }
-}
 
 pub struct Call {
     pub account: Arc<Account>,
     pub payer: Payer,
-    pub demand: Demand,
+    pub waiters: Waiters,
     pub terms: Terms,
-    sent: watch::Sender<Option<Moment>>,
+    sent: watch::Sender<Option<(Moment, Version)>>,
     cost: AtomicI64,
     setback: watch::Sender<Option<Cause>>,
 }
 
+#[derive(Clone)]
 pub struct Terms {
     /// Path and query.
     pub target: String,
@@ -65,14 +47,14 @@ pub struct Terms {
 type HeadTest = dyn Fn(StatusCode, &HeaderMap) -> bool + Send + Sync;
 
 /// The terms of a call whose body passes through as it is, and may be a stream.
+#[derive(Clone)]
 pub struct Relay {
     /// Whether an answer with this head is worth collecting, to be stored.
-    pub may_store: Box<HeadTest>,
+    pub may_store: Arc<HeadTest>,
     /// The request already has the caller's own credential.
     pub is_signed: bool,
     /// It has a cookie or some other secret, which an error might quote and we could not mask.
     pub has_other_secrets: bool,
-    pub upload: Option<Arc<Progress>>,
 }
 
 impl Terms {
@@ -95,19 +77,23 @@ pub struct Message {
     pub method: Method,
     pub headers: HeaderMap,
     pub body: Option<reqwest::Body>,
+    /// Present if the body is still arriving from the caller.
+    pub upload: Option<Arc<Progress>>,
 }
 
 #[derive(Debug)]
-pub struct Answer {
+pub struct UpstreamResponse {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// The same body as the upstream packed it.
+    /// The same body as the upstream compressed it.
     pub gzip: Option<Bytes>,
     /// The body, if it is still arriving. It holds the call's permit until it ends or is dropped.
     pub stream: Option<reqwest::Body>,
     /// When the try that brought this answer was sent. Its age counts from then.
     pub sent: Moment,
+    /// The same time, as the cache orders it.
+    pub version: Version,
     /// It is a refusal for a rate limit.
     pub is_throttled: bool,
     /// What this try cost, if the upstream said.
@@ -115,9 +101,9 @@ pub struct Answer {
 }
 
 impl Call {
-    pub fn new(account: Arc<Account>, payer: Payer, demand: Demand, terms: Terms) -> Self {
+    pub fn new(account: Arc<Account>, payer: Payer, waiters: Waiters, terms: Terms) -> Self {
         let (sent, cost, setback) = Default::default();
-        Self { account, payer, demand, terms, sent, cost, setback }
+        Self { account, payer, waiters, terms, sent, cost, setback }
     }
 
     pub fn path(&self) -> &str {
@@ -126,7 +112,12 @@ impl Call {
 
     /// When the try now under way was sent. `None` in the queue and during a back-off.
     pub fn sent(&self) -> Option<Moment> {
-        *self.sent.borrow()
+        self.sent.borrow().map(|(at, _)| at)
+    }
+
+    /// The version that the try now under way will give its response.
+    pub fn version(&self) -> Option<Version> {
+        self.sent.borrow().map(|(_, version)| version)
     }
 
     pub async fn on_the_wire(&self) {
@@ -164,8 +155,8 @@ impl Call {
         self.account.scrub(&start).chars().take(EXCERPT_CHARS).collect()
     }
 
-    pub(super) fn mark_sent(&self, at: Moment) {
-        self.sent.send_replace(Some(at));
+    pub(super) fn mark_sent(&self, at: Moment, version: Version) {
+        self.sent.send_replace(Some((at, version)));
     }
 
     pub(super) fn set_back(&self, cause: Cause) {

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use super::ledger::Closed;
+use crate::budget::ledger::Closed;
 use crate::clock::Moment;
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -1,26 +1,21 @@
-//! Calls to one API, made politely: retry, then breaker, then ledger, then permit, then send and read the body.
+//! Calls to one API. Each passes through retry, breaker, ledger and permit, and is then sent.
 
 mod account;
-mod allowance;
 mod attempt;
-mod balance;
 mod body;
 mod breaker;
-mod budgets;
 mod call;
 mod client;
-mod demand;
-pub mod dialects;
+mod dialect;
 mod fault;
-pub mod flights;
-mod ledger;
+pub mod in_flight;
 mod permits;
 mod queue;
 mod refusal;
 mod retry;
-pub mod signals;
 pub mod status;
 mod verdict;
+mod waiters;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,36 +27,39 @@ use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 use tokio::time::Instant;
 use tower::retry::budget::TpsBudget;
 
-pub use self::account::{Account, Hold};
-pub use self::balance::Balance;
-pub use self::call::{Answer, Call, Message, Payer, Relay, Terms};
+pub use self::account::{Account, Reservation};
+pub use self::call::{Call, Message, Relay, Terms, UpstreamResponse};
 pub use self::client::{ClientError, install_tls, local_client};
-pub use self::demand::{Demand, Interest, Lane};
+pub use self::dialect::{Dialect, Rejection};
 pub use self::fault::Fault;
-pub use self::ledger::{Closed, Ledger, Receipt};
 pub use self::permits::Load;
 pub use self::verdict::{Cause, Replay};
+pub use self::waiters::{Waiter, Waiters};
+use crate::budget::consumers::Payer;
+use crate::budget::ledger::Ledger;
 use crate::clock::{Clock, Moment};
-use crate::config::{self, Link, Placement, Profile};
-use crate::observe::failures::{Failure, Kind, RecentFailures};
+use crate::config::{self, Link, Placement};
+use crate::idle_timeout::Progress;
+use crate::observe::failures::{Failure, FailureKind, RecentFailures};
 use crate::observe::traffic::Traffic;
 use crate::secret::Secret;
 use crate::wire;
 
 /// How long a call that the daemon makes for itself may take.
-const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
+const INTERNAL_CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Upstream {
     pub name: &'static str,
     pub breakers: Option<breaker::Breakers>,
     pub link: Link,
-    pub retry: config::Retry,
+    pub retry: config::RetrySettings,
     pub traffic: Traffic,
     /// The status page needs no token.
     anonymous: Arc<Account>,
-    pub board: Mutex<status::Board>,
+    pub status_page: Mutex<status::StatusPage>,
     /// Our entry in `Via`. It is unique to this process, so that chained daemons are no loop.
     pub via: HeaderValue,
+    dialect: Arc<dyn Dialect>,
     client: ClientWithMiddleware,
     retry_budget: TpsBudget,
     failures: Arc<RecentFailures>,
@@ -70,12 +68,13 @@ pub struct Upstream {
 
 /// What the layers of a call share.
 #[derive(Clone)]
-struct Context {
+struct CallContext {
     upstream: Arc<Upstream>,
     call: Arc<Call>,
+    upload: Option<Arc<Progress>>,
 }
 
-impl Context {
+impl CallContext {
     fn of(extensions: &Extensions) -> Result<Self, Fault> {
         extensions.get().cloned().ok_or(Fault::Abandoned)
     }
@@ -85,7 +84,8 @@ impl Upstream {
     pub fn new(
         name: &'static str,
         link: Link,
-        retry: config::Retry,
+        retry: config::RetrySettings,
+        dialect: Arc<dyn Dialect>,
         failures: Arc<RecentFailures>,
         clock: Clock,
     ) -> Result<Arc<Self>, ClientError> {
@@ -101,11 +101,12 @@ impl Upstream {
             // Retries may add 20% to the requests of the last 10 s, plus 10.
             retry_budget: TpsBudget::new(Duration::from_secs(10), 1, 0.2),
             traffic: Traffic::default(),
-            board: Mutex::default(),
+            status_page: Mutex::default(),
             name,
             breakers: retry.breaker.then(Default::default),
             link,
             retry,
+            dialect,
             client,
             failures,
             clock,
@@ -117,44 +118,46 @@ impl Upstream {
         self: &Arc<Self>,
         call: Arc<Call>,
         message: Message,
-    ) -> Result<Answer, Fault> {
+    ) -> Result<UpstreamResponse, Fault> {
+        let upload = message.upload.clone();
         let request = self.request(&call, message)?;
         let mut extensions = Extensions::new();
-        extensions.insert(Context { upstream: self.clone(), call });
+        extensions.insert(CallContext { upstream: self.clone(), call, upload });
         let response = self.client.execute_with_extensions(request, &mut extensions).await?;
         let (mut parts, rest) = http::Response::from(response).into_parts();
-        let attempt::Arrival { sent, signals, body, gzip, is_stream, is_throttled } =
+        let attempt::Arrival { sent, version, signals, body, gzip, is_stream, is_throttled } =
             parts.extensions.remove().ok_or(Fault::Abandoned)?;
         wire::drop_hop_by_hop(&mut parts.headers);
-        Ok(Answer {
+        Ok(UpstreamResponse {
             status: parts.status,
             headers: parts.headers,
             body,
             gzip,
             stream: is_stream.then_some(rest),
             sent,
+            version,
             is_throttled,
             cost: signals.cost,
         })
     }
 
     /// One free GET on the daemon's own behalf, with no retries.
-    pub async fn errand(
+    pub async fn internal_call(
         self: &Arc<Self>,
         account: &Arc<Account>,
         path: &str,
-    ) -> Result<Answer, Fault> {
+    ) -> Result<UpstreamResponse, Fault> {
         let payer = Payer::daemon();
-        let (demand, _interest) = Demand::new(&payer.lane, Instant::now() + ERRAND_TIMEOUT);
+        let (waiters, _waiter) = Waiters::new(&payer.lane, Instant::now() + INTERNAL_CALL_TIMEOUT);
         let call = Arc::new(Call::new(
             account.clone(),
             payer,
-            demand,
+            waiters,
             Terms::once(path.to_owned(), None, 0),
         ));
         let upstream = self.clone();
         let task = tokio::spawn(async move { upstream.call(call, Message::default()).await });
-        match tokio::time::timeout(ERRAND_TIMEOUT, task).await {
+        match tokio::time::timeout(INTERNAL_CALL_TIMEOUT, task).await {
             Ok(result) => result.unwrap_or(Err(Fault::Abandoned)),
             Err(_) => Err(Fault::timed_out("no answer within 5 s")),
         }
@@ -166,25 +169,25 @@ impl Upstream {
 
     /// What the status page last said of `path`. An old page is refreshed, but never waited for.
     fn is_offline(self: &Arc<Self>, path: &str) -> bool {
-        if path == status::PATH || self.retry.profile != Profile::MarketData {
+        if path == status::PATH || !self.dialect.has_status_page() {
             return false;
         }
         let now = self.clock.now();
-        let mut board = self.board.lock();
-        if board.begin_refresh(now) {
+        let mut status_page = self.status_page.lock();
+        if status_page.begin_refresh(now) {
             tokio::spawn(self.clone().refresh_status());
         }
-        board.is_offline(path, now)
+        status_page.is_offline(path, now)
     }
 
     async fn refresh_status(self: Arc<Self>) {
-        let why_not = match self.errand(&self.anonymous, status::PATH).await {
+        let why_not = match self.internal_call(&self.anonymous, status::PATH).await {
             Ok(page) if !page.status.is_success() => Some(format!("it answered {}", page.status)),
-            Ok(page) if self.board.lock().record(&page.body, page.sent) => None,
+            Ok(page) if self.status_page.lock().record(&page.body, page.sent) => None,
             Ok(_) => Some("its answer is not a status page".to_owned()),
             Err(fault) => Some(fault.to_string()),
         };
-        self.board.lock().end_refresh(why_not.is_none(), self.clock.now());
+        self.status_page.lock().end_refresh(why_not.is_none(), self.clock.now());
         if let Some(why) = why_not {
             tracing::warn!(
                 "could not refresh {}, so retries go on without it: {why}",
@@ -196,7 +199,7 @@ impl Upstream {
     pub fn report(
         &self,
         call: &Call,
-        kind: Kind,
+        kind: FailureKind,
         head: Option<(StatusCode, &HeaderMap)>,
         message: &str,
     ) {

@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::demand::Demand;
 use super::fault::Fault;
 use super::queue::FairQueue;
+use super::waiters::Waiters;
 
 /// After a 429 has halved the window, it doubles again each time this long passes without one.
 const RECOVERY: Duration = Duration::from_secs(10);
@@ -18,10 +18,10 @@ const RECOVERY: Duration = Duration::from_secs(10);
 const UNTIL_NOTICED: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug)]
-pub struct Permits(Arc<Mutex<Window>>);
+pub struct Permits(Arc<Mutex<Slots>>);
 
 #[derive(Debug)]
-struct Window {
+struct Slots {
     max: usize,
     max_queue: usize,
     open: usize,
@@ -49,30 +49,29 @@ pub struct Load {
 
 impl Permits {
     pub fn new(max: usize, max_queue: usize) -> Self {
-        let window =
-            Window { max, max_queue, open: 0, narrowed: None, queue: FairQueue::default() };
-        Self(Arc::new(Mutex::new(window)))
+        let slots = Slots { max, max_queue, open: 0, narrowed: None, queue: FairQueue::default() };
+        Self(Arc::new(Mutex::new(slots)))
     }
 
-    pub async fn acquire(&self, demand: &Demand) -> Result<Permit, Fault> {
-        let mut waiters = demand.watch();
+    pub async fn acquire(&self, waiters: &Waiters) -> Result<Permit, Fault> {
+        let mut waiters = waiters.watch();
         let lanes = waiters.borrow_and_update().lanes();
         let (ticket, mut turn) = {
-            let mut window = self.0.lock();
+            let mut slots = self.0.lock();
             if lanes.is_empty() {
                 return Err(Fault::Abandoned);
             }
-            window.grant();
-            if window.queue.is_empty() && window.open < window.limit() {
-                window.open += 1;
+            slots.grant();
+            if slots.queue.is_empty() && slots.open < slots.limit() {
+                slots.open += 1;
                 return Ok(Permit { permits: self.clone(), ticket: None });
             }
             // The bound is per lane, so that a runaway script cannot lock the others out.
-            if lanes.iter().all(|lane| window.queue.waiting_in(&lane.name) >= window.max_queue) {
-                return Err(Fault::QueueFull { limit: window.max_queue });
+            if lanes.iter().all(|lane| slots.queue.waiting_in(&lane.name) >= slots.max_queue) {
+                return Err(Fault::QueueFull { limit: slots.max_queue });
             }
             let (grant, turn) = oneshot::channel();
-            (window.queue.push(grant, &lanes), turn)
+            (slots.queue.push(grant, &lanes), turn)
         };
         let permit = Permit { permits: self.clone(), ticket: Some(ticket) };
         loop {
@@ -94,17 +93,17 @@ impl Permits {
     /// The upstream found too many calls open, so something else must be using this account.
     /// Calls sent before the last narrowing say nothing about the narrower window.
     pub fn narrow(&self, refused_call_sent: Instant) {
-        let mut window = self.0.lock();
-        if window.narrowed.is_none_or(|(_, at)| refused_call_sent > at) {
-            window.narrowed = Some(((window.limit() / 2).max(1), Instant::now()));
+        let mut slots = self.0.lock();
+        if slots.narrowed.is_none_or(|(_, at)| refused_call_sent > at) {
+            slots.narrowed = Some(((slots.limit() / 2).max(1), Instant::now()));
         }
     }
 
     /// A cluster gives each replica a part of the limit. Open calls over it end in their own time.
     pub fn resize(&self, max: usize) {
-        let mut window = self.0.lock();
-        window.max = max;
-        window.grant();
+        let mut slots = self.0.lock();
+        slots.max = max;
+        slots.grant();
     }
 
     pub fn size(&self) -> usize {
@@ -113,13 +112,13 @@ impl Permits {
 
     /// The most calls that can be open before the next [`Self::resize`].
     pub fn holding(&self) -> usize {
-        let window = self.0.lock();
-        window.max.max(window.open)
+        let slots = self.0.lock();
+        slots.max.max(slots.open)
     }
 
     pub fn load(&self) -> Load {
-        let window = self.0.lock();
-        Load { limit: window.limit(), open: window.open, queued: window.queue.len() }
+        let slots = self.0.lock();
+        Load { limit: slots.limit(), open: slots.open, queued: slots.queue.len() }
     }
 
     pub fn waiting_in(&self, lane: &str) -> usize {
@@ -127,7 +126,7 @@ impl Permits {
     }
 }
 
-impl Window {
+impl Slots {
     fn limit(&self) -> usize {
         let Some((narrow, since)) = self.narrowed else { return self.max };
         let doublings = (since.elapsed().as_secs() / RECOVERY.as_secs()).min(16);
@@ -146,11 +145,11 @@ impl Window {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut window = self.permits.0.lock();
-        let still_queued = self.ticket.and_then(|ticket| window.queue.remove(ticket)).is_some();
+        let mut slots = self.permits.0.lock();
+        let still_queued = self.ticket.and_then(|ticket| slots.queue.remove(ticket)).is_some();
         if !still_queued {
-            window.open -= 1;
-            window.grant();
+            slots.open -= 1;
+            slots.grant();
         }
     }
 }
@@ -184,29 +183,30 @@ impl Drop for OnTheWire {
 mod tests {
     use futures_util::FutureExt;
 
-    use super::super::demand::{Interest, Lane};
+    use super::super::waiters::Waiter;
     use super::*;
+    use crate::budget::consumers::Lane;
 
-    fn demand() -> (Demand, Interest) {
-        Demand::new(&Lane { name: "app".into(), weight: 1 }, Instant::now())
+    fn waiters() -> (Waiters, Waiter) {
+        Waiters::new(&Lane { name: "app".into(), weight: 1 }, Instant::now())
     }
 
     #[tokio::test]
     async fn a_permit_comes_back_however_its_holder_ends() {
         let permits = Permits::new(1, 10);
-        let (wanted, _interest) = demand();
+        let (wanted, _waiter) = waiters();
         let held = permits.acquire(&wanted).await.unwrap();
 
         let mut dropped_in_queue = Box::pin(permits.acquire(&wanted));
         assert!((&mut dropped_in_queue).now_or_never().is_none());
-        let (unwanted, interest) = demand();
+        let (unwanted, waiter) = waiters();
         let mut abandoned = Box::pin(permits.acquire(&unwanted));
         assert!((&mut abandoned).now_or_never().is_none());
         let mut dropped_after_its_turn = Box::pin(permits.acquire(&wanted));
         assert!((&mut dropped_after_its_turn).now_or_never().is_none());
         assert_eq!(permits.load().queued, 3);
 
-        drop((dropped_in_queue, interest));
+        drop((dropped_in_queue, waiter));
         assert!(matches!(abandoned.await, Err(Fault::Abandoned)));
         drop(held);
         assert_eq!((permits.load().open, permits.load().queued), (1, 0));
@@ -216,7 +216,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_permit_rests_after_a_hang_up_and_only_then() {
-        let (permits, (wanted, _interest), start) = (Permits::new(1, 10), demand(), Instant::now());
+        let (permits, (wanted, _waiter), start) = (Permits::new(1, 10), waiters(), Instant::now());
         OnTheWire::from(permits.acquire(&wanted).await.unwrap()).release();
         drop(OnTheWire::from(permits.acquire(&wanted).await.unwrap()));
         assert_eq!(start.elapsed(), Duration::ZERO);

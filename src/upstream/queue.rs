@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::demand::Lane;
+use crate::budget::consumers::Lane;
 
 /// The virtual time that one turn takes at weight 1.
 const TURN: u64 = 1 << 20;
@@ -12,13 +12,13 @@ const TURN: u64 = 1 << 20;
 #[derive(Debug)]
 pub struct FairQueue<T> {
     tickets: BTreeMap<u64, T>,
-    lanes: BTreeMap<Arc<str>, Line>,
+    lanes: BTreeMap<Arc<str>, LaneQueue>,
     issued: u64,
     virtual_now: u64,
 }
 
 #[derive(Debug)]
-struct Line {
+struct LaneQueue {
     tickets: BTreeSet<u64>,
     stride: u64,
     next_turn: u64,
@@ -61,7 +61,7 @@ impl<T> FairQueue<T> {
         for lane in lanes.iter().filter(|_| self.tickets.contains_key(&ticket)) {
             let stride = TURN / u64::from(lane.weight.max(1));
             let next_turn = self.virtual_now + stride;
-            let new = || Line { tickets: BTreeSet::new(), stride, next_turn };
+            let new = || LaneQueue { tickets: BTreeSet::new(), stride, next_turn };
             let line = self.lanes.entry(lane.name.clone()).or_insert_with(new);
             line.stride = stride;
             line.tickets.insert(ticket);
@@ -107,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn a_joiner_lends_its_lane_and_takes_it_back() {
+    fn a_ticket_stands_in_a_waiters_lane_until_that_waiter_leaves() {
         let mut queue = FairQueue::default();
         let tickets: Vec<_> = (0..100).map(|n| queue.push(n, &[lane("backfill", 1)])).collect();
         queue.place(tickets[98], &[lane("backfill", 1), lane("gone", 9)]);

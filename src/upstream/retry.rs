@@ -9,10 +9,10 @@ use tower::retry::budget::Budget;
 
 use super::attempt::Arrival;
 use super::fault::Fault;
-use super::ledger::Closed;
-use super::signals::RetryAfter;
-use super::verdict::{Cause, Replay, Situation, Trouble, Verdict, judge};
-use super::{Context, Upstream};
+use super::verdict::{Cause, Replay, RetryState, Setback, Verdict, judge};
+use super::{CallContext, Upstream};
+use crate::budget::ledger::Closed;
+use crate::budget::signals::RetryAfter;
 use crate::clock::Moment;
 
 /// Present while the upstream itself has timed this try, which then skips the credit preflight.
@@ -29,30 +29,30 @@ impl Middleware for Retry {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
-        let Context { upstream, call } = Context::of(extensions)?;
+        let CallContext { upstream, call, .. } = CallContext::of(extensions)?;
         upstream.retry_budget.deposit();
         let (mut retries, mut waited, mut last_response) = (0, [Duration::ZERO; 4], None);
         loop {
             let spare = request.try_clone();
             let result = next.clone().run(request, extensions).await.map_err(Fault::from);
             // With the breaker open, a retry would only wait to be barred.
-            let trouble = trouble_in(&result, upstream.clock.now())
-                .filter(|trouble| !is_outage(*trouble) || upstream.barred_until(&call).is_none());
+            let setback = setback_in(&result, upstream.clock.now())
+                .filter(|setback| !is_outage(*setback) || upstream.barred_until(&call).is_none());
             let may_go_again = spare.is_some()
                 && (call.terms.replay != Replay::OnlyIfRefused
                     || result.as_ref().map_or(true, invites_retry));
-            let plan = trouble.filter(|_| may_go_again).and_then(|trouble| {
-                let situation = Situation {
+            let plan = setback.filter(|_| may_go_again).and_then(|setback| {
+                let state = RetryState {
                     replay: call.terms.replay,
                     retries,
-                    time_left: call.demand.time_left(),
-                    offline: is_outage(trouble)
+                    time_left: call.waiters.time_left(),
+                    offline: is_outage(setback)
                         && call.terms.replay != Replay::Never
                         && upstream.is_offline(call.path()),
                     waited,
-                    luck: fastrand::f64(),
+                    jitter: fastrand::f64(),
                 };
-                plan_retry(&upstream, trouble, &situation)
+                plan_retry(&upstream, setback, &state)
             });
             let (Some(spare), Some(plan)) = (spare, plan) else {
                 return match (result, last_response) {
@@ -70,14 +70,14 @@ impl Middleware for Retry {
             retries += u32::from(!matches!(result, Err(Fault::Closed { .. })));
             // A stream holds its permit, so it cannot be kept through the back-off.
             last_response = result.ok().filter(is_whole).or(last_response);
-            waited[plan.cause.purse()] += plan.wait;
+            waited[plan.cause.wait_budget_index()] += plan.wait;
             call.set_back(plan.cause);
             if plan.timed_by_upstream {
                 extensions.insert(TimedByUpstream);
             } else {
                 extensions.remove::<TimedByUpstream>();
             }
-            call.demand
+            call.waiters
                 .unless_abandoned(tokio::time::sleep(plan.wait))
                 .await
                 .ok_or(Fault::Abandoned)?;
@@ -86,20 +86,20 @@ impl Middleware for Retry {
     }
 }
 
-struct Plan {
+struct NextTry {
     cause: Cause,
     wait: Duration,
     timed_by_upstream: bool,
 }
 
-fn plan_retry(upstream: &Upstream, trouble: Trouble, situation: &Situation) -> Option<Plan> {
-    match judge(trouble, situation, &upstream.retry) {
+fn plan_retry(upstream: &Upstream, setback: Setback, state: &RetryState) -> Option<NextTry> {
+    match judge(setback, state, &upstream.retry) {
         Verdict::Retry { cause, wait, timed_by_upstream }
             if cause == Cause::Reset || upstream.retry_budget.withdraw() =>
         {
             upstream.traffic.retried(cause.label());
             tracing::debug!(cause = cause.label(), "trying again in {wait:.1?}");
-            return Some(Plan { cause, wait, timed_by_upstream });
+            return Some(NextTry { cause, wait, timed_by_upstream });
         }
         Verdict::Retry { .. } => tracing::debug!("not trying again: the retry budget is spent"),
         Verdict::Stop(stop) => tracing::debug!("not trying again: {stop:?}"),
@@ -117,14 +117,14 @@ fn is_whole(response: &Response) -> bool {
     response.extensions().get::<Arrival>().is_some_and(|arrival| !arrival.is_stream)
 }
 
-fn is_outage(trouble: Trouble) -> bool {
+fn is_outage(setback: Setback) -> bool {
     matches!(
-        trouble,
-        Trouble::Network { .. } | Trouble::Cut { .. } | Trouble::Status { code: 500.., .. }
+        setback,
+        Setback::Network { .. } | Setback::Cut { .. } | Setback::Status { code: 500.., .. }
     )
 }
 
-fn trouble_in(result: &Result<Response, Fault>, now: Moment) -> Option<Trouble> {
+fn setback_in(result: &Result<Response, Fault>, now: Moment) -> Option<Setback> {
     match result {
         Ok(response) if response.status().as_u16() < 400 => None,
         Ok(response) => {
@@ -134,12 +134,12 @@ fn trouble_in(result: &Result<Response, Fault>, now: Moment) -> Option<Trouble> 
                 RetryAfter::Absent | RetryAfter::Junk => None,
             };
             let code = if *is_throttled { 429 } else { response.status().as_u16() };
-            Some(Trouble::Status { code, retry_after, reset_in: signals.empty_for(now) })
+            Some(Setback::Status { code, retry_after, reset_in: signals.empty_for(now) })
         }
-        Err(Fault::Network { sent, .. }) => Some(Trouble::Network { sent: *sent }),
-        Err(Fault::Cut { cost, .. }) => Some(Trouble::Cut { cost: *cost }),
+        Err(Fault::Network { sent, .. }) => Some(Setback::Network { sent: *sent }),
+        Err(Fault::Cut { cost, .. }) => Some(Setback::Cut { cost: *cost }),
         Err(Fault::Closed { reason: Closed::SecondAddress, .. }) => None,
-        Err(Fault::Closed { until, .. }) => Some(Trouble::Closed { opens_in: until.since(now) }),
+        Err(Fault::Closed { until, .. }) => Some(Setback::Closed { opens_in: until.since(now) }),
         Err(_) => None,
     }
 }

@@ -16,7 +16,7 @@ const REST_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const MAX_SERVICES: usize = 64;
 
 #[derive(Debug, Default)]
-pub struct Board {
+pub struct StatusPage {
     /// Each service's path with a trailing slash, and whether it is online.
     services: Vec<(String, bool)>,
     fetched: Option<Moment>,
@@ -33,7 +33,7 @@ struct Page {
     online: Vec<Option<bool>>,
 }
 
-impl Board {
+impl StatusPage {
     /// Says whether `body` was a status page.
     pub fn record(&mut self, body: &[u8], fetched: Moment) -> bool {
         let Ok(page) = serde_json::from_slice::<Page>(body) else { return false };
@@ -94,24 +94,24 @@ mod tests {
 
     #[test]
     fn the_longest_prefix_wins_on_whole_segments() {
-        let mut board = Board::default();
-        assert!(board.record(PAGE, Moment(0)));
+        let mut status_page = StatusPage::default();
+        assert!(status_page.record(PAGE, Moment(0)));
         let paths =
             ["/v1/stocks/candles/D/A/", "/v1/stocks/quotes", "/v1/stocksx/", "/v1/funds/candles/"];
         assert_eq!(
-            paths.map(|path| board.is_offline(path, Moment(0))),
+            paths.map(|path| status_page.is_offline(path, Moment(0))),
             [true, false, false, false]
         );
     }
 
     #[test]
     fn it_is_used_for_300_seconds_and_refreshed_once_from_270() {
-        let mut board = Board::default();
-        board.record(PAGE, Moment(0));
-        assert!(!board.begin_refresh(Moment(269_999)));
-        assert!(board.begin_refresh(Moment(270_000)));
-        assert!(!board.begin_refresh(Moment(270_001)));
-        assert!(board.is_offline("/v1/stocks/news/", Moment(299_999)));
-        assert!(!board.is_offline("/v1/stocks/news/", Moment(300_000)));
+        let mut status_page = StatusPage::default();
+        status_page.record(PAGE, Moment(0));
+        assert!(!status_page.begin_refresh(Moment(269_999)));
+        assert!(status_page.begin_refresh(Moment(270_000)));
+        assert!(!status_page.begin_refresh(Moment(270_001)));
+        assert!(status_page.is_offline("/v1/stocks/news/", Moment(299_999)));
+        assert!(!status_page.is_offline("/v1/stocks/news/", Moment(300_000)));
     }
 }

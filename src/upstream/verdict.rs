@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::ledger::LONGEST_PAUSE;
-use crate::config::{self, Profile};
+use crate::budget::ledger::LONGEST_PAUSE;
+use crate::config;
 
-/// A cut body was paid for. Buying it again is worth it only up to this price.
+/// A cut body was paid for. Fetching it again is worth it only up to this price.
 const CHEAP: i64 = 10;
 const MOST_JITTER: f64 = 0.25;
 
@@ -20,7 +20,7 @@ pub enum Replay {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trouble {
+pub enum Setback {
     Network {
         sent: bool,
     },
@@ -67,7 +67,7 @@ impl Cause {
     }
 
     /// Which of `retry`'s four wait budgets it draws on.
-    pub fn purse(self) -> usize {
+    pub fn wait_budget_index(self) -> usize {
         match self {
             Self::RateLimit | Self::Reset => 0,
             Self::Unavailable => 1,
@@ -78,7 +78,7 @@ impl Cause {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Situation {
+pub struct RetryState {
     pub replay: Replay,
     pub retries: u32,
     pub time_left: Duration,
@@ -86,7 +86,7 @@ pub struct Situation {
     /// What this call has waited so far on each kind of trouble.
     pub waited: [Duration; 4],
     /// From 0 to 1.
-    pub luck: f64,
+    pub jitter: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,31 +99,31 @@ pub enum Verdict {
 pub enum Stop {
     Permanent,
     Unsafe,
-    TooDear,
+    TooExpensive,
     Offline,
     OutOfTries,
     OutOfTime,
 }
 
-pub fn judge(trouble: Trouble, situation: &Situation, policy: &config::Retry) -> Verdict {
-    let doubled = policy.backoff.saturating_mul(1 << situation.retries.min(30));
-    let backoff = doubled.min(policy.max_backoff).mul_f64(1.0 + MOST_JITTER * situation.luck);
-    let (cause, asked, refused) = match trouble {
-        Trouble::Network { sent } => (Cause::Network, None, !sent),
-        Trouble::Cut { cost } if cost > CHEAP => return Verdict::Stop(Stop::TooDear),
-        Trouble::Cut { .. } => (Cause::CutBody, None, false),
-        Trouble::Closed { .. } => (Cause::Reset, None, true),
-        Trouble::Status { code: 429, retry_after: None, reset_in: Some(_) } => {
+pub fn judge(setback: Setback, state: &RetryState, policy: &config::RetrySettings) -> Verdict {
+    let doubled = policy.backoff.saturating_mul(1 << state.retries.min(30));
+    let backoff = doubled.min(policy.max_backoff).mul_f64(1.0 + MOST_JITTER * state.jitter);
+    let (cause, asked, refused) = match setback {
+        Setback::Network { sent } => (Cause::Network, None, !sent),
+        Setback::Cut { cost } if cost > CHEAP => return Verdict::Stop(Stop::TooExpensive),
+        Setback::Cut { .. } => (Cause::CutBody, None, false),
+        Setback::Closed { .. } => (Cause::Reset, None, true),
+        Setback::Status { code: 429, retry_after: None, reset_in: Some(_) } => {
             (Cause::Reset, None, false)
         }
-        Trouble::Status { code: 429, retry_after, .. } => {
+        Setback::Status { code: 429, retry_after, .. } => {
             (Cause::RateLimit, retry_after, retry_after.is_some())
         }
-        Trouble::Status { code, retry_after, .. } => {
+        Setback::Status { code, retry_after, .. } => {
             let asked = retry_after.filter(|wait| *wait <= LONGEST_PAUSE);
             let cause = match code {
                 503 => Cause::Unavailable,
-                408 | 500..=599 if policy.profile == Profile::Http => Cause::ServerError,
+                408 | 500..=599 if policy.retries_server_errors => Cause::ServerError,
                 501..=599 => Cause::Unavailable,
                 _ if policy.extra_statuses.contains(&code) => Cause::ExtraStatus,
                 _ => return Verdict::Stop(Stop::Permanent),
@@ -131,22 +131,22 @@ pub fn judge(trouble: Trouble, situation: &Situation, policy: &config::Retry) ->
             (cause, asked, code == 503 && asked.is_some())
         }
     };
-    let (wait, is_a_try) = match trouble {
-        Trouble::Closed { opens_in } => (opens_in.max(Duration::from_millis(10)), false),
+    let (wait, is_a_try) = match setback {
+        Setback::Closed { opens_in } => (opens_in.max(Duration::from_millis(10)), false),
         // A reset that is already due says only that the upstream is late, so do not spin on it.
-        Trouble::Status { reset_in: Some(reset_in), .. } if cause == Cause::Reset => {
+        Setback::Status { reset_in: Some(reset_in), .. } if cause == Cause::Reset => {
             (reset_in.max(backoff), true)
         }
         _ => (asked.unwrap_or(backoff), true),
     };
-    let stop = match situation.replay {
+    let stop = match state.replay {
         Replay::Never => Stop::Unsafe,
         Replay::OnlyIfRefused if !refused => Stop::Unsafe,
-        _ if is_a_try && situation.retries >= policy.max_retries => Stop::OutOfTries,
-        _ if is_a_try && situation.offline => Stop::Offline,
-        _ if wait >= situation.time_left
-            || situation.waited[cause.purse()].saturating_add(wait)
-                > policy.purses[cause.purse()] =>
+        _ if is_a_try && state.retries >= policy.max_retries => Stop::OutOfTries,
+        _ if is_a_try && state.offline => Stop::Offline,
+        _ if wait >= state.time_left
+            || state.waited[cause.wait_budget_index()].saturating_add(wait)
+                > policy.wait_budgets[cause.wait_budget_index()] =>
         {
             Stop::OutOfTime
         }
@@ -163,25 +163,25 @@ mod tests {
         Duration::from_secs_f64(seconds)
     }
 
-    fn status(code: u16, retry_after: Option<f64>, reset_in: Option<f64>) -> Trouble {
-        Trouble::Status { code, retry_after: retry_after.map(secs), reset_in: reset_in.map(secs) }
+    fn status(code: u16, retry_after: Option<f64>, reset_in: Option<f64>) -> Setback {
+        Setback::Status { code, retry_after: retry_after.map(secs), reset_in: reset_in.map(secs) }
     }
 
     fn wait(
-        trouble: Trouble,
-        change: impl FnOnce(&mut Situation, &mut config::Retry),
+        setback: Setback,
+        change: impl FnOnce(&mut RetryState, &mut config::RetrySettings),
     ) -> Result<f64, Stop> {
-        let mut policy = config::Config::load(&Default::default()).unwrap().retry;
-        let mut situation = Situation {
+        let mut policy = config::Config::load(&Default::default()).unwrap().root().retry.clone();
+        let mut state = RetryState {
             replay: Replay::Safe,
             retries: 0,
             time_left: secs(55.0),
             offline: false,
             waited: Default::default(),
-            luck: 0.0,
+            jitter: 0.0,
         };
-        change(&mut situation, &mut policy);
-        match judge(trouble, &situation, &policy) {
+        change(&mut state, &mut policy);
+        match judge(setback, &state, &policy) {
             Verdict::Retry { wait, .. } => Ok(wait.as_secs_f64()),
             Verdict::Stop(stop) => Err(stop),
         }
@@ -193,12 +193,12 @@ mod tests {
         let waits = [0, 1, 2, 3].map(|retries| wait(busy, |s, _| s.retries = retries));
         assert_eq!(waits, [Ok(1.0), Ok(2.0), Ok(4.0), Err(Stop::OutOfTries)]);
         assert_eq!(wait(busy, |s, p| (s.retries, p.max_retries) = (99, 100)), Ok(30.0));
-        assert_eq!(wait(busy, |s, _| s.luck = 1.0), Ok(1.25));
+        assert_eq!(wait(busy, |s, _| s.jitter = 1.0), Ok(1.25));
     }
 
     #[test]
     fn each_trouble_has_its_verdict() {
-        for (trouble, expected) in [
+        for (setback, expected) in [
             (status(500, None, None), Err(Stop::Permanent)),
             (status(404, Some(1.0), None), Err(Stop::Permanent)),
             (status(598, Some(7.0), None), Ok(7.0)),
@@ -210,11 +210,11 @@ mod tests {
             (status(429, None, Some(8000.0)), Err(Stop::OutOfTime)),
             (status(429, Some(2.0), Some(8000.0)), Ok(2.0)),
             (status(429, Some(3600.0), None), Err(Stop::OutOfTime)),
-            (Trouble::Cut { cost: 10 }, Ok(1.0)),
-            (Trouble::Cut { cost: 11 }, Err(Stop::TooDear)),
-            (Trouble::Closed { opens_in: secs(30.0) }, Ok(30.0)),
+            (Setback::Cut { cost: 10 }, Ok(1.0)),
+            (Setback::Cut { cost: 11 }, Err(Stop::TooExpensive)),
+            (Setback::Closed { opens_in: secs(30.0) }, Ok(30.0)),
         ] {
-            assert_eq!(wait(trouble, |_, _| ()), expected, "{trouble:?}");
+            assert_eq!(wait(setback, |_, _| ()), expected, "{setback:?}");
         }
         assert_eq!(wait(status(409, None, None), |_, p| p.extra_statuses = vec![409]), Ok(1.0));
         assert_eq!(wait(status(503, None, None), |s, _| s.offline = true), Err(Stop::Offline));
@@ -222,39 +222,39 @@ mod tests {
 
     #[test]
     fn each_kind_of_trouble_has_a_wait_budget_of_its_own() {
-        let troubles = [
+        let setbacks = [
             status(429, None, None),
             status(503, None, None),
             status(409, None, None),
             status(500, None, None),
         ];
         for spent in 0..4 {
-            let waits = troubles.map(|trouble| {
-                wait(trouble, |situation, policy| {
-                    (policy.profile, policy.extra_statuses, policy.purses) =
-                        (Profile::Http, vec![409], [secs(5.0); 4]);
-                    situation.waited[spent] = secs(4.5);
+            let waits = setbacks.map(|setback| {
+                wait(setback, |state, policy| {
+                    (policy.retries_server_errors, policy.extra_statuses, policy.wait_budgets) =
+                        (true, vec![409], [secs(5.0); 4]);
+                    state.waited[spent] = secs(4.5);
                 })
             });
-            assert_eq!(waits.map(|wait| wait.is_err()), [0, 1, 2, 3].map(|purse| purse == spent));
+            assert_eq!(waits.map(|wait| wait.is_err()), [0, 1, 2, 3].map(|index| index == spent));
         }
     }
 
     #[test]
     fn a_write_goes_again_only_if_it_was_not_carried_out() {
-        for (trouble, again) in [
-            (Trouble::Network { sent: false }, true),
-            (Trouble::Network { sent: true }, false),
+        for (setback, again) in [
+            (Setback::Network { sent: false }, true),
+            (Setback::Network { sent: true }, false),
             (status(503, Some(1.0), None), true),
             (status(429, Some(1.0), None), true),
             (status(503, None, None), false),
             (status(502, Some(1.0), None), false),
-            (Trouble::Cut { cost: 0 }, false),
+            (Setback::Cut { cost: 0 }, false),
         ] {
             assert_eq!(
-                wait(trouble, |s, _| s.replay = Replay::OnlyIfRefused).is_ok(),
+                wait(setback, |s, _| s.replay = Replay::OnlyIfRefused).is_ok(),
                 again,
-                "{trouble:?}"
+                "{setback:?}"
             );
         }
     }

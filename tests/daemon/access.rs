@@ -1,7 +1,7 @@
 //! Who may call, and that tokens stay secret and apart.
 
 use nix::sys::signal::Signal;
-use rationd::simulator::Plan;
+use rationd::simulator::Subscription;
 use tokio::io::AsyncWriteExt;
 
 use crate::rig::*;
@@ -11,7 +11,9 @@ const OTHER: &str = "another-token-9876543210";
 #[tokio::test]
 async fn two_tokens_and_a_bad_one_each_get_their_own_answer() {
     let (world, daemon) = start("").await;
-    world.api.add_account(OTHER, Plan { credits: 100, lag_days: 1, ..Plan::default() });
+    world
+        .api
+        .add_account(OTHER, Subscription { credits: 100, lag_days: 1, ..Subscription::default() });
     let lent = world.same_as_direct(&daemon, QUOTE).await;
     let other = daemon.get_with(QUOTE, &[("authorization", &format!("token  {OTHER}"))]).await;
     assert_eq!(other.body, world.api.oracle(OTHER, QUOTE).body);
@@ -116,10 +118,10 @@ async fn the_token_is_lent_to_reads_only_and_never_shown() {
 #[tokio::test]
 async fn a_token_is_in_no_body_log_metric_or_file() {
     let (world, mut daemon) = start(&format!("{QUICK}log.level = 'debug'")).await;
-    world.api.add_account(OTHER, Plan::default());
+    world.api.add_account(OTHER, Subscription::default());
     let mut seen = String::new();
     for fault in [
-        rationd::simulator::Fault::Disconnect,
+        rationd::simulator::ScriptedFault::Disconnect,
         reply(429, &[("x-echo", OTHER)], OTHER),
         reply(200, &[], &format!("<p>{OTHER}")),
     ] {
@@ -152,7 +154,7 @@ async fn a_token_is_in_no_body_log_metric_or_file() {
 #[tokio::test]
 async fn bad_tokens_are_bounded_and_displace_no_good_one() {
     let (world, daemon) = start("server.max_accounts = 3").await;
-    world.api.add_account(OTHER, Plan::default());
+    world.api.add_account(OTHER, Subscription::default());
     daemon.get(&format!("{QUOTE}?token={OTHER}")).await;
     for n in 0..20 {
         assert_eq!(daemon.get(&format!("{QUOTE}?token=bad{n}")).await.status, 401);

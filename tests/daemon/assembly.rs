@@ -1,6 +1,6 @@
 //! Answers put together from stored rows: each must equal the direct one, byte for byte.
 
-use rationd::simulator::{Action, Fault, Plan};
+use rationd::simulator::{Action, ScriptedFault, Subscription};
 
 use crate::rig::*;
 
@@ -180,7 +180,7 @@ async fn a_short_answer_leaves_no_hole() {
     {
         let (world, daemon) = start("").await;
         let week = bars(resolution, "SPY", "02-02", "02-06", more);
-        world.fail(1, Fault::KeepRows(kept));
+        world.fail(1, ScriptedFault::KeepRows(kept));
         daemon.get(&week).await;
         world
             .costs(
@@ -201,7 +201,7 @@ async fn a_short_answer_for_a_gap_is_never_joined_to_the_days_after_it() {
     {
         let (world, daemon) = start("").await;
         daemon.get(&bars(resolution, "SPY", "02-02", "02-06", more)).await;
-        world.fail(1, Fault::KeepRows(kept));
+        world.fail(1, ScriptedFault::KeepRows(kept));
         world.same_as_direct(&daemon, &bars(resolution, "SPY", "01-26", "02-06", more)).await;
     }
 }
@@ -221,7 +221,7 @@ async fn an_answer_cut_at_the_row_cap_is_never_joined_to_later_days() {
 #[tokio::test]
 async fn days_that_a_lagging_account_has_not_got_yet_are_bought_when_it_has() {
     let world = World::at(TUESDAY).await;
-    world.api.add_account(TOKEN, Plan { lag_days: 2, ..Plan::default() });
+    world.api.add_account(TOKEN, Subscription { lag_days: 2, ..Subscription::default() });
     let daemon = world.start("").await;
     for day in 10..14 {
         world.jump_to(&format!("2026-03-{day} 11:00"));
@@ -310,7 +310,7 @@ async fn check_live_compares_assembled_answers_with_direct_ones() {
     let (passed, output) = check().await;
     assert!(passed && output.contains("8 of 8 are the same. This cost 0 credits."), "{output}");
     assert!(!world.dir().join("state").exists());
-    world.fail_always("side=call", Fault::KeepRows(3));
+    world.fail_always("side=call", ScriptedFault::KeepRows(3));
     let (passed, output) = check().await;
     assert!(!passed && output.contains("DIFFERENT"), "{output}");
 }

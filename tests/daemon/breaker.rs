@@ -1,9 +1,9 @@
 //! When calls to a failing service stop, and when they start again.
 
-use rationd::simulator::{Fault, Plan};
+use rationd::simulator::{ScriptedFault, Subscription};
 
+use crate::mock_providers::*;
 use crate::rig::*;
-use crate::stand_ins::*;
 
 const ONE_TRY: &str = "retry.max_retries = 0\n";
 const OTHER: (&str, &str) = ("authorization", "Bearer another-token");
@@ -19,7 +19,7 @@ async fn gets_through(world: &World, daemon: &Daemon) -> bool {
     world.stats().calls > calls
 }
 
-async fn trip(world: &World, daemon: &Daemon, fault: Fault) {
+async fn trip(world: &World, daemon: &Daemon, fault: ScriptedFault) {
     world.fail_always("/v1/stocks/quotes", fault);
     for _ in 0..10 {
         assert!(gets_through(world, daemon).await);
@@ -29,9 +29,9 @@ async fn trip(world: &World, daemon: &Daemon, fault: Fault) {
 
 #[tokio::test]
 async fn the_tenth_failure_opens_it_for_that_service_alone() {
-    for fault in [error(500), error(503), Fault::Disconnect, Fault::CutBody] {
+    for fault in [error(500), error(503), ScriptedFault::Disconnect, ScriptedFault::CutBody] {
         let (world, daemon) = start(ONE_TRY).await;
-        world.api.add_account("another-token", Plan::default());
+        world.api.add_account("another-token", Subscription::default());
         trip(&world, &daemon, fault).await;
         for barred in [daemon.get(QUOTE).await, daemon.get_with(QUOTE, &[OTHER]).await] {
             barred.assert_ours(503, "it has been failing");
@@ -171,7 +171,7 @@ async fn our_own_refusals_never_count() {
 #[tokio::test]
 async fn one_accounts_refusals_never_open_it_for_others() {
     let (world, daemon) = start(ONE_TRY).await;
-    world.api.add_account("another-token", Plan::default());
+    world.api.add_account("another-token", Subscription::default());
     for (n, status) in [401, 429, 403, 400].into_iter().enumerate() {
         world.fail(12, error(status));
         for _ in 0..12 {
@@ -184,7 +184,7 @@ async fn one_accounts_refusals_never_open_it_for_others() {
 #[tokio::test]
 async fn a_second_address_sends_that_account_to_its_fallback_for_five_minutes() {
     let (world, daemon, _) = with_providers(TUESDAY, ["finnhub"], "").await;
-    world.api.add_account("another-token", Plan::default());
+    world.api.add_account("another-token", Subscription::default());
     world.fail(1, reply(403, &[], r#"{"s":"error","errmsg":"Denied","authorizedIP":"192.0.2.1"}"#));
     for wait in [299.0, 1.0] {
         assert_eq!((daemon.get(QUOTE).await.source(), world.stats().calls), ("finnhub", 1));

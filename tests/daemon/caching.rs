@@ -161,7 +161,7 @@ async fn user_and_status_answer_through_an_outage() {
     let (user, status) = (daemon.get("/user/").await.json(), daemon.get("/status/").await);
     daemon.get(QUOTE).await;
     world.advance(1000.0);
-    world.fail_always("", rationd::simulator::Fault::Disconnect);
+    world.fail_always("", rationd::simulator::ScriptedFault::Disconnect);
     let from_ledger = daemon.get("/user/").await.json();
     assert_eq!(from_ledger["x-ratelimit-requests-remaining"], 99_999);
     assert_eq!(from_ledger["x-options-data-permissions"], user["x-options-data-permissions"]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
-use rationd::simulator::Plan;
+use rationd::simulator::Subscription;
 use tempfile::TempDir;
 
 use crate::cluster_rig::*;
@@ -60,7 +60,7 @@ fn base36(n: usize) -> String {
 #[tokio::test]
 async fn the_limit_holds_through_the_loss_of_a_replica_and_of_redis() {
     let (world, mut redis) = (World::at(TUESDAY).await, Redis::plain().await);
-    world.api.add_account(TOKEN, Plan { credits: 10_000_000, ..Plan::default() });
+    world.api.add_account(TOKEN, Subscription { credits: 10_000_000, ..Subscription::default() });
     world.api.tune(|tuning| tuning.latency = Duration::from_millis(250));
     let mut replicas = replicas(&world, 3, &redis.setting()).await;
     let nearly_full = async || until("45 calls are open", async || world.stats().open >= 45).await;
@@ -106,7 +106,7 @@ async fn what_one_replica_buys_the_others_have_and_a_hit_never_touches_redis() {
     let chain = "/v1/options/chain/SPY/";
     world.costs(&replicas[0], &[QUOTE, &quotes("A,B,C"), HISTORY, chain]).await;
     until("it is all in Redis", async || {
-        redis.query::<Vec<String>>(&["KEYS", "*:item:*"]).await.len() == 11
+        redis.query::<Vec<String>>(&["KEYS", "*:item:*"]).await.len() == 7
     })
     .await;
     let overlapping = [
@@ -295,7 +295,7 @@ async fn a_killed_replica_has_spent_what_it_sent_and_not_what_it_queued() {
 #[tokio::test]
 async fn one_permit_serves_three_replicas_and_stays_one_without_redis() {
     let (world, mut redis) = (World::at(TUESDAY).await, Redis::plain().await);
-    world.api.add_account(TOKEN, Plan { credits: 10_000_000, ..Plan::default() });
+    world.api.add_account(TOKEN, Subscription { credits: 10_000_000, ..Subscription::default() });
     world.api.tune(|tuning| tuning.latency = Duration::from_millis(20));
     // The start-up check would wait its turn too.
     let settings =
@@ -342,7 +342,10 @@ async fn a_wait_for_another_replica_is_a_shared_call_and_keeps_to_max_age() {
     world.api.release();
     let (first, easy, strict) = (first.await.unwrap(), easy.await.unwrap(), strict.await.unwrap());
     assert_eq!((easy.cost(), easy.header("cache-status")), (0, "rationd; fwd=miss; collapsed"));
-    assert_eq!((strict.cost(), strict.header("age")), (first.cost(), "0"));
+    assert_eq!(
+        (strict.cost(), strict.header("cache-status")),
+        (first.cost(), "rationd; fwd=miss; stored")
+    );
 }
 
 #[tokio::test]
@@ -364,7 +367,7 @@ async fn a_replica_that_stops_hands_over_its_ledger_and_a_purge_without_it_reach
 #[tokio::test]
 async fn a_spent_budget_stays_spent_for_a_callers_own_token_and_after_a_crash() {
     let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
-    world.api.add_account("a-callers-own-token", Plan::default());
+    world.api.add_account("a-callers-own-token", Subscription::default());
     let settings = format!("{}consumers.loop.budget = 3", redis.setting());
     let mut replicas = replicas(&world, 2, &settings).await;
     let ask = async |replica: &Daemon, n| {

@@ -87,7 +87,7 @@ impl Redis {
     /// How often an item has been looked for.
     pub async fn reads(&self) -> usize {
         let stats: String = self.query(&["INFO", "commandstats"]).await;
-        let calls = stats.lines().find_map(|line| line.strip_prefix("cmdstat_getrange:calls="));
+        let calls = stats.lines().find_map(|line| line.strip_prefix("cmdstat_hkeys:calls="));
         calls.map_or(0, |calls| calls.split(',').next().unwrap().parse().unwrap())
     }
 

@@ -82,7 +82,7 @@ async fn an_answer_that_raced_with_a_write_reaches_no_replica() {
     world.until_open(0).await;
     write(&world, &replicas[0]).await;
     until("Redis knows of the write", async || {
-        redis.query::<Vec<String>>(&["KEYS", "*:written:*"]).await.len() == 1
+        redis.query::<Vec<String>>(&["KEYS", "*:cutoffs"]).await.len() == 1
     })
     .await;
     world.advance(1.0);

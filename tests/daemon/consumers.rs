@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
-use rationd::simulator::{Fault, Plan};
+use rationd::simulator::{ScriptedFault, Subscription};
 
 use crate::rig::*;
 
@@ -169,7 +169,7 @@ async fn a_paced_dashboard_lasts_the_whole_day_on_ten_thousand_credits() {
     let watchlist = quotes(&(0..50).map(|n| format!("S{n}")).collect::<Vec<_>>().join(","));
     let poll = async |settings| {
         let world = World::at("2026-03-10 09:30").await;
-        world.api.add_account(TOKEN, Plan { credits: 10_000, ..Plan::default() });
+        world.api.add_account(TOKEN, Subscription { credits: 10_000, ..Subscription::default() });
         let daemon = world.start(settings).await;
         let (mut polls, mut oldest) = (0, 0);
         while world.clock.now() < new_york("2026-03-10 16:00") {
@@ -192,7 +192,7 @@ async fn a_paced_dashboard_lasts_the_whole_day_on_ten_thousand_credits() {
 async fn the_consumers_bills_add_up_to_the_upstreams() {
     let (world, daemon) = start(&format!("{QUICK}consumers.c0.max_request_cost = 100")).await;
     world.api.tune(|tuning| tuning.latency = std::time::Duration::from_millis(20));
-    world.fail(5, Fault::CutBody);
+    world.fail(5, ScriptedFault::CutBody);
     world.fail(3, error(503));
     join_all((0..600).map(async |n| {
         let target = [
@@ -215,7 +215,9 @@ async fn the_consumers_bills_add_up_to_the_upstreams() {
 #[tokio::test]
 async fn sighup_reloads_without_dropping_a_connection_or_the_cache() {
     let world = World::at(TUESDAY).await;
-    world.api.add_account("second-token-2222", Plan { credits: 500, ..Plan::default() });
+    world
+        .api
+        .add_account("second-token-2222", Subscription { credits: 500, ..Subscription::default() });
     let mut command = world.command(&world.dir(), &format!("upstream.token = '{TOKEN}'"));
     command.env_remove("MARKETDATA_TOKEN");
     let daemon = Daemon::launch(command).await;
@@ -251,7 +253,7 @@ async fn sighup_reloads_without_dropping_a_connection_or_the_cache() {
 #[tokio::test]
 async fn a_percentage_holds_in_the_first_burst_of_a_callers_own_token() {
     let (world, daemon) = start("consumers.default.budget = '10%'").await;
-    world.api.add_account("own", Plan { credits: 100, ..Plan::default() });
+    world.api.add_account("own", Subscription { credits: 100, ..Subscription::default() });
     join_all((0..60).map(async |n| daemon.get(&format!("{}?token=own", numbered(n))).await)).await;
     assert_eq!(world.api.stats("own").billed, 10);
 }

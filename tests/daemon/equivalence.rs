@@ -6,9 +6,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use jiff::civil::Date;
 use nix::sys::signal::Signal;
+use rationd::api::marketdata::dates::add_days;
 use rationd::clock::Moment;
-use rationd::marketdata::dates::add_days;
-use rationd::simulator::{Action, Plan};
+use rationd::simulator::{Action, Subscription};
 use serde_json::Value;
 
 use crate::rig::*;
@@ -35,10 +35,10 @@ async fn play(seed: u64) -> usize {
         &["2026-02-11 10:00", "2026-03-05 15:00", "2026-04-01 09:00", "2026-11-24 12:00"],
     ))
     .await;
-    world.api.add_account(TOKEN, Plan { credits: 10_000_000, ..Plan::default() });
+    world.api.add_account(TOKEN, Subscription { credits: 10_000_000, ..Subscription::default() });
     world.api.add_account(
         LAGGING,
-        Plan { credits: 10_000_000, lag_days: rng.u8(1..=2), ..Plan::default() },
+        Subscription { credits: 10_000_000, lag_days: rng.u8(1..=2), ..Subscription::default() },
     );
     world.api.tune(|tuning| {
         (tuning.unknown_as_null, tuning.columns_in_asked_order, tuning.strikes) =

@@ -2,11 +2,11 @@
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
-use rationd::simulator::Plan;
+use rationd::simulator::Subscription;
 use serde_json::{Value, json};
 
+use crate::mock_providers::*;
 use crate::rig::*;
-use crate::stand_ins::*;
 
 const ALL: [&str; 4] = ["alpaca", "finnhub", "yahoo", "polygon"];
 const ANY_AGE: [(&str, &str); 1] = [("cache-control", "max-stale")];
@@ -80,7 +80,7 @@ async fn providers_answer_for_outages_and_spent_credits_and_for_nothing_else() {
     assert_eq!((daemon.get_with(QUOTE, &cached_only).await.status, alpaca.calls()), (504, 0));
 
     let page = reply(200, &[("content-type", "text/html")], "<html>Just a moment</html>");
-    for fault in [error(503), rationd::simulator::Fault::Disconnect, page] {
+    for fault in [error(503), rationd::simulator::ScriptedFault::Disconnect, page] {
         world.fail_always("/v1/", fault.clone());
         assert_eq!(daemon.get(QUOTE).await.source(), "alpaca", "{fault:?}");
         world.api.clear_script();
@@ -244,7 +244,7 @@ async fn a_provider_has_its_own_breaker_and_its_alert_ends_when_nobody_needs_it(
 async fn only_callers_on_the_daemons_token_may_spend_the_providers() {
     let settings = "consumers.bot.key = 'the-key-of-the-bot'";
     let (world, daemon, [finnhub]) = in_outage(TUESDAY, ["finnhub"], settings).await;
-    world.api.add_account("a-strangers-token", Plan::default());
+    world.api.add_account("a-strangers-token", Subscription::default());
     let stranger = ("authorization", "Bearer a-strangers-token");
     let page = ("origin", "http://example.test");
     assert_eq!(daemon.get_with(QUOTE, &[stranger]).await.status, 500);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rationd::simulator::{Fault, Rule};
+use rationd::simulator::{ScriptRule, ScriptedFault};
 
 use crate::rig::*;
 
@@ -89,11 +89,12 @@ async fn hop_by_hop_and_personal_headers_stop_here() {
 #[tokio::test]
 async fn each_caller_gets_an_encoding_that_it_accepts() {
     let (world, daemon) = start("").await;
+    let daily = "/v1/stocks/candles/D/SPY/?from=2025-01-02&to=2025-12-31";
     for (target, accepted, packed) in [
-        (HISTORY, "gzip", true),
-        (HISTORY, "br", false),
-        (HISTORY, "gzip;q=0", false),
-        (HISTORY, "*", true),
+        (daily, "gzip", true),
+        (daily, "br", false),
+        (daily, "gzip;q=0", false),
+        (daily, "*", true),
         (QUOTE, "gzip, identity;q=0", true),
         (QUOTE, "gzip, identity;q=0", true),
     ] {
@@ -172,7 +173,11 @@ async fn an_https_upstream_is_verified() {
 #[tokio::test]
 async fn a_write_with_its_own_token_is_forwarded_once() {
     let (world, daemon) = start(QUICK).await;
-    world.api.script(Rule { matching: "/v1/".into(), times: Some(1), fault: Fault::Disconnect });
+    world.api.script(ScriptRule {
+        matching: "/v1/".into(),
+        times: Some(1),
+        fault: ScriptedFault::Disconnect,
+    });
     let post =
         Reply::of(daemon.request("POST", "/v1/portfolios/").bearer_auth(TOKEN).body("order")).await;
     assert_eq!((post.status, world.stats().calls), (502, 1));

@@ -1,7 +1,7 @@
 //! Permits, the queue, and fetches that callers share.
 
 use futures_util::future::join_all;
-use rationd::simulator::Fault;
+use rationd::simulator::ScriptedFault;
 
 use crate::rig::*;
 
@@ -88,7 +88,7 @@ async fn stalled_bodies_hold_their_permits_until_the_deadline_and_hits_go_on() {
     let (world, daemon) =
         start("upstream.idle_timeout = '3s'\nretry.max_retries = 0\nbreaker.enabled = false").await;
     daemon.get(HISTORY).await;
-    world.fail(50, Fault::StallBody);
+    world.fail(50, ScriptedFault::StallBody);
     let stalled: Vec<_> = (0..50).map(|n| daemon.spawn_get(&numbered(n))).collect();
     daemon.until_metric("credits_spent_total", 51).await;
     let behind = daemon.spawn_get(QUOTE);

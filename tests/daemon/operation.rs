@@ -65,7 +65,7 @@ async fn each_failure_is_logged_with_its_kind_and_what_support_asks_for() {
         world.fail(1, reply(status, &[("cf-ray", "ray-1")], "oops"));
         daemon.get(&quotes("SPY")).await;
     }
-    world.fail(1, rationd::simulator::Fault::Disconnect);
+    world.fail(1, rationd::simulator::ScriptedFault::Disconnect);
     daemon.get(QUOTE).await;
     daemon.stop(Signal::SIGTERM).await;
     let lines = daemon

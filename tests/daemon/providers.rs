@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
+use crate::mock_providers::*;
 use crate::rig::*;
-use crate::stand_ins::*;
 
 const BEFORE_THE_OPEN: &str = "2026-03-10 08:00";
 const AFTER_THE_CLOSE: &str = "2026-03-10 17:00";

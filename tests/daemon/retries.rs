@@ -1,14 +1,14 @@
 //! Retries, the status gate and the ledger.
 
 use futures_util::future::join_all;
-use rationd::simulator::{Fault, Plan};
+use rationd::simulator::{ScriptedFault, Subscription};
 
 use crate::rig::*;
 
 #[tokio::test]
 async fn temporary_failures_are_retried_three_times_and_then_passed_on() {
     let (world, daemon) = start(QUICK).await;
-    for fault in [error(502), Fault::Disconnect, error(429)] {
+    for fault in [error(502), ScriptedFault::Disconnect, error(429)] {
         world.fail(1, fault);
     }
     world.same_as_direct(&daemon, QUOTE).await;
@@ -19,7 +19,7 @@ async fn temporary_failures_are_retried_three_times_and_then_passed_on() {
         );
     }
     world.fail(3, error(598));
-    world.fail(1, Fault::Disconnect);
+    world.fail(1, ScriptedFault::Disconnect);
     let last_real = daemon.get(&numbered(1)).await;
     assert_eq!(
         (last_real.status, &last_real.json()["errmsg"], world.stats().calls),
@@ -49,9 +49,9 @@ async fn no_permit_is_held_during_a_back_off() {
 #[tokio::test]
 async fn a_cut_body_is_never_served_and_is_bought_again_only_if_cheap() {
     let (world, daemon) = start(QUICK).await;
-    world.fail(1, Fault::CutBody);
+    world.fail(1, ScriptedFault::CutBody);
     assert_eq!(world.same_as_direct(&daemon, &quotes("A,B,C")).await.cost(), 6);
-    world.fail(1, Fault::CutBody);
+    world.fail(1, ScriptedFault::CutBody);
     let dear = daemon.get("/v1/options/chain/SPY/").await;
     dear.assert_ours(500, "80 credits");
     assert_eq!((dear.cost(), world.stats().calls), (80, 3));
@@ -151,7 +151,7 @@ async fn an_offline_service_ends_the_retries_and_the_status_page_is_asked_once()
 #[tokio::test]
 async fn with_the_credits_gone_history_is_served_and_nothing_is_sent() {
     let world = World::at(TUESDAY).await;
-    world.api.add_account(TOKEN, Plan { credits: 3, ..Plan::default() });
+    world.api.add_account(TOKEN, Subscription { credits: 3, ..Subscription::default() });
     let daemon = world.start("").await;
     daemon.get(HISTORY).await;
     assert_eq!(daemon.get(&quotes("A,B,C,D")).await.header("rationd-remaining"), "-2");
@@ -188,7 +188,10 @@ async fn a_burst_stops_at_the_last_credit_without_a_429_from_upstream() {
 #[tokio::test]
 async fn a_reset_that_fits_the_wait_budget_is_waited_for() {
     let world = World::at("2026-03-10 11:00:58").await;
-    world.api.add_account(TOKEN, Plan { credits: 1, per_minute: true, ..Plan::default() });
+    world.api.add_account(
+        TOKEN,
+        Subscription { credits: 1, per_minute: true, ..Subscription::default() },
+    );
     let daemon = world.start("").await;
     daemon.get(QUOTE).await;
     let waiting = daemon.spawn_get(HISTORY);
@@ -200,7 +203,7 @@ async fn a_reset_that_fits_the_wait_budget_is_waited_for() {
 #[tokio::test]
 async fn a_second_address_pauses_that_account_for_five_minutes() {
     let (world, daemon) = start("").await;
-    world.api.add_account("other", Plan::default());
+    world.api.add_account("other", Subscription::default());
     world.fail(
         1,
         reply(403, &[], r#"{"s":"error","errmsg":"Access denied.","authorizedIP":"192.0.2.1"}"#),

@@ -14,7 +14,7 @@ use http::HeaderMap;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use rationd::clock::{Clock, Moment};
-use rationd::simulator::{Fault, Plan, Rule, Simulator, Stats};
+use rationd::simulator::{ScriptRule, ScriptedFault, Simulator, Stats, Subscription};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -40,13 +40,13 @@ pub fn numbered(n: usize) -> String {
     format!("/v1/stocks/quotes/S{n}/")
 }
 
-pub fn reply(status: u16, headers: &[(&str, &str)], body: &str) -> Fault {
+pub fn reply(status: u16, headers: &[(&str, &str)], body: &str) -> ScriptedFault {
     let headers =
         headers.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    Fault::Reply { status, headers, body: body.to_owned() }
+    ScriptedFault::Reply { status, headers, body: body.to_owned() }
 }
 
-pub fn error(status: u16) -> Fault {
+pub fn error(status: u16) -> ScriptedFault {
     reply(status, &[], r#"{"s":"error","errmsg":"scripted"}"#)
 }
 
@@ -331,7 +331,7 @@ impl World {
             home: TempDir::new().unwrap(),
         };
         world.jump_to(time);
-        world.api.add_account(TOKEN, Plan::default());
+        world.api.add_account(TOKEN, Subscription::default());
         tokio::spawn(world.api.clone().serve(listener));
         world
     }
@@ -399,12 +399,12 @@ impl World {
         until("calls open upstream", async || self.stats().open == calls).await;
     }
 
-    pub fn fail(&self, times: u32, fault: Fault) {
-        self.api.script(Rule { matching: "/v1/".to_owned(), times: Some(times), fault });
+    pub fn fail(&self, times: u32, fault: ScriptedFault) {
+        self.api.script(ScriptRule { matching: "/v1/".to_owned(), times: Some(times), fault });
     }
 
-    pub fn fail_always(&self, matching: &str, fault: Fault) {
-        self.api.script(Rule { matching: matching.to_owned(), times: None, fault });
+    pub fn fail_always(&self, matching: &str, fault: ScriptedFault) {
+        self.api.script(ScriptRule { matching: matching.to_owned(), times: None, fault });
     }
 
     pub fn last_target(&self) -> String {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::civil::date;
 use rationd::clock::{Clock, Moment};
-use rationd::simulator::{Action, Fault, Plan, Rule, Simulator};
+use rationd::simulator::{Action, ScriptRule, ScriptedFault, Simulator, Subscription};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -35,7 +35,7 @@ impl Rig {
         let clock = Clock::default();
         clock.freeze_at(march(10, 11, 0));
         let simulator = Simulator::new(clock.clone());
-        simulator.add_account(TOKEN, Plan::default());
+        simulator.add_account(TOKEN, Subscription::default());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         tokio::spawn(simulator.clone().serve(listener));
@@ -57,8 +57,8 @@ impl Rig {
         Received::from(self.send("GET", target, "").await).await
     }
 
-    fn fail_once(&self, fault: Fault) {
-        self.simulator.script(Rule { matching: String::new(), times: Some(1), fault });
+    fn fail_once(&self, fault: ScriptedFault) {
+        self.simulator.script(ScriptRule { matching: String::new(), times: Some(1), fault });
     }
 
     fn column(&self, target: &str, name: &str) -> Vec<Value> {
@@ -172,14 +172,14 @@ async fn a_call_over_the_concurrency_limit_is_refused_with_credits_left() {
 async fn broken_bodies_are_billed_and_half_of_each_arrives() {
     let rig = Rig::start().await;
     for target in [QUOTE, "/v1/stocks/candles/1/SPY/?from=2025-03-10&to=2026-03-09"] {
-        rig.fail_once(Fault::CutBody);
+        rig.fail_once(ScriptedFault::CutBody);
         let cut = rig.get(target).await;
         assert_eq!(cut.body.len() as i64, cut.number("content-length") / 2, "{target}");
     }
     let billed = rig.simulator.stats(TOKEN).billed;
     assert_eq!(billed, 1 + 98);
 
-    rig.fail_once(Fault::StallBody);
+    rig.fail_once(ScriptedFault::StallBody);
     let mut stalled = rig.send("GET", QUOTE, "").await;
     assert!(stalled.read(&mut [0; 4096]).await.unwrap() > 0);
     let stats = rig.simulator.stats(TOKEN);
@@ -193,8 +193,8 @@ async fn scripted_faults_apply_in_order_and_bill_only_what_was_sent() {
     let rig = Rig::start().await;
     let rule = r#"{"times":1,"fault":{"reply":{"status":503,"headers":[["Retry-After","2"]]}}}"#;
     assert_eq!(Received::from(rig.send("POST", "/_sim/script", rule).await).await.status(), 200);
-    rig.fail_once(Fault::Disconnect);
-    rig.fail_once(Fault::KeepRows(1));
+    rig.fail_once(ScriptedFault::Disconnect);
+    rig.fail_once(ScriptedFault::KeepRows(1));
 
     let list = "/v1/stocks/prices/?symbols=SPY,QQQ&columns=symbol";
     let scripted = rig.get(list).await;
@@ -235,6 +235,6 @@ async fn history_depends_on_entitlements_and_splits_but_raw_bars_never_change() 
     assert_eq!(rig.column(adjusted, "c")[0].as_f64(), before[0].as_f64().map(|close| close / 2.0));
     assert_eq!(rig.column(&raw, "c"), before);
 
-    rig.simulator.add_account(TOKEN, Plan { lag_days: 3, ..Plan::default() });
+    rig.simulator.add_account(TOKEN, Subscription { lag_days: 3, ..Subscription::default() });
     assert_eq!(rig.column(&raw, "c"), before[..5]);
 }

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 use parking_lot::RwLock;
+use rationd::api::marketdata::calendar::Calendar;
+use rationd::api::marketdata::dates::add_days;
+use rationd::api::marketdata::hours::{Instrument, Phase};
 use rationd::clock::Moment;
-use rationd::marketdata::calendar::Calendar;
-use rationd::marketdata::dates::add_days;
-use rationd::marketdata::hours::{Instrument, Phase};
-use rationd::simulator::{Fault, Plan};
+use rationd::simulator::{ScriptedFault, Subscription};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
@@ -47,7 +47,9 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
     let (length, connections) =
         (Duration::from_secs(setting("SECONDS", 15)), setting("CONNECTIONS", 1000));
     let (mut rng, world) = (Rng::with_seed(setting("SEED", 1)), World::at(TUESDAY).await);
-    world.api.add_account(TOKEN, Plan { credits: 1_000_000_000, ..Plan::default() });
+    world
+        .api
+        .add_account(TOKEN, Subscription { credits: 1_000_000_000, ..Subscription::default() });
     world.api.tune(|tuning| (tuning.latency, tuning.strikes) = (Duration::from_millis(30), 10));
     let mut daemon = launch(&world, true).await;
     let (address, moments) =
@@ -168,10 +170,10 @@ fn misbehave(stage: &Stage, daemon: &Daemon, rng: &mut Rng) {
         0..300 => {
             let faults = [
                 error(pick(rng, &[500, 502, 503, 524, 400])),
-                Fault::Disconnect,
-                Fault::CutBody,
-                Fault::StallBody,
-                Fault::Delay(Duration::from_secs(1)),
+                ScriptedFault::Disconnect,
+                ScriptedFault::CutBody,
+                ScriptedFault::StallBody,
+                ScriptedFault::Delay(Duration::from_secs(1)),
                 reply(200, &[("content-type", "text/html")], "<html>scripted</html>"),
                 reply(200, &[], r#"{"s":"error","errmsg":"scripted"}"#),
                 reply(

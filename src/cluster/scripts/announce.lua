@@ -1,22 +1,28 @@
 -- Leaves notices for the other replicas, which read the list with each renewal of their leases.
--- A notice of a write also removes the URL's answers, and bars any that were asked for before it.
-local prefix, bar_lifetime, time = ARGV[1], ARGV[2], redis.call('TIME')
-local notices, now = prefix .. 'notices', string.format('%.0f', time[1] * 1000000 + time[2])
-for n = 3, #ARGV, 3 do
-  local notice, key, written = ARGV[n], ARGV[n + 1], ARGV[n + 2]
-  if key ~= '' then
-    local bar = prefix .. 'written:' .. key
-    redis.call('UNLINK', prefix .. 'item:' .. key)
-    if (tonumber(redis.call('GET', bar)) or -1) < tonumber(written) then
-      redis.call('SET', bar, written, 'PX', bar_lifetime)
-    end
+-- A notice of an invalidation also raises its group's cutoff, below which parts are not served.
+local prefix, time = ARGV[1], redis.call('TIME')
+local state, notices, cutoffs = prefix .. 'state', prefix .. 'notices', prefix .. 'cutoffs'
+local now = time[1] * 1000000 + time[2]
+for n = 2, #ARGV, 3 do
+  local notice, group, version = ARGV[n], ARGV[n + 1], ARGV[n + 2]
+  if group ~= '' and (tonumber(redis.call('ZSCORE', cutoffs, group)) or 0) < tonumber(version) then
+    redis.call('ZADD', cutoffs, version, group)
   end
-  redis.call('ZADD', notices, now, notice)
+  redis.call('ZADD', notices, string.format('%.0f', now), notice)
 end
+
+-- Keeps the newest of a list, and notes the score of the last one that is dropped.
+local function trim(list, kept, field)
+  local dropped = redis.call('ZRANGE', list, -kept - 1, -kept - 1, 'WITHSCORES')
+  if dropped[2] then
+    redis.call('HSET', state, field, dropped[2])
+    redis.call('ZREMRANGEBYRANK', list, 0, -kept - 1)
+  end
+end
+trim(notices, 10000, 'forgotten_notice')
+trim(cutoffs, 100000, 'forgotten_cutoff')
 redis.call('EXPIRE', notices, 86400)
--- A replica that had not heard all that is dropped here learns so from `forgotten`.
-local dropped = redis.call('ZRANGE', notices, -10001, -10001, 'WITHSCORES')
-if dropped[2] then
-  redis.call('HSET', prefix .. 'state', 'forgotten', dropped[2])
-  redis.call('ZREMRANGEBYRANK', notices, 0, -10001)
-end
+-- These two must outlive every entry.
+redis.call('EXPIRE', cutoffs, 8 * 86400)
+redis.call('EXPIRE', state, 8 * 86400)
+return now

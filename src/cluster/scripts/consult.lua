@@ -1,24 +1,33 @@
--- For each key: a newer item than the caller's, or else who is buying it. With a lifetime given,
--- what nobody is buying is claimed for the caller.
-local prefix, claimant, scope, lifetime = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
+-- For each key: the parts of its entry that the caller lacks, and who is fetching it. A key that
+-- nobody is fetching is claimed for the caller, if it asks and has not just been given new parts.
+local state, prefix, claimant, lifetime, insists = ARGV[1] .. 'state', ARGV[2], ARGV[3], ARGV[4], ARGV[5] == '1'
 local FREE, CLAIMED, ELSEWHERE = 0, 1, 2
+local forgotten = tonumber(redis.call('HGET', prefix .. 'state', 'forgotten_cutoff')) or 0
 local answers = {}
-for n = 5, #ARGV, 2 do
-  local item, claim = prefix .. 'item:' .. ARGV[n], prefix .. 'claim:' .. ARGV[n] .. scope
-  local answer = FREE
-  if (tonumber(redis.call('GETRANGE', item, 0, 15)) or -1) > tonumber(ARGV[n + 1]) then
-    answer = redis.call('GETRANGE', item, 16, -1)
-  else
-    local owner = redis.call('GET', claim)
-    local member, session = string.match(owner or '', '(%w+) (%w+)')
-    -- A claim dies with its replica, or with the connection on which it would have been released.
-    if owner and redis.call('HGET', prefix .. 'state', member) == session then
-      answer = owner == claimant and FREE or ELSEWHERE
-    elseif lifetime ~= '0' then
-      redis.call('SET', claim, claimant, 'PX', lifetime)
-      answer = CLAIMED
+for n = 6, #ARGV, 5 do
+  local key, group, at_least, known, terms = ARGV[n], ARGV[n + 1], tonumber(ARGV[n + 2]), ARGV[n + 3], ARGV[n + 4]
+  local item, claim, parts = prefix .. 'item:' .. key, prefix .. 'claim:' .. key, {}
+  local fields = redis.call('HKEYS', item)
+  local cutoff = #fields > 0 and tonumber(redis.call('ZSCORE', prefix .. 'cutoffs', group)) or 0
+  for _, field in ipairs(fields) do
+    local version = string.match(field, '%d+')
+    if tonumber(version) < math.max(cutoff, forgotten) then
+      redis.call('HDEL', item, field)
+    elseif tonumber(version) >= at_least and not string.find(known, version, 1, true) then
+      table.insert(parts, redis.call('HGET', item, field))
     end
   end
-  table.insert(answers, answer)
+
+  local owner, theirs = string.match(redis.call('GET', claim) or '', '(%w+ %w+) (.*)')
+  local member, session = string.match(owner or '', '(%w+) (%w+)')
+  local answer = FREE
+  -- A claim dies with its replica, or with the connection on which it would have been released.
+  if owner and redis.call('HGET', state, member) == session then
+    answer = owner == claimant and FREE or ELSEWHERE
+  elseif terms ~= '' and (insists or #parts == 0) then
+    redis.call('SET', claim, claimant .. ' ' .. terms, 'PX', lifetime)
+    answer = CLAIMED
+  end
+  table.insert(answers, {answer, theirs or '', parts})
 end
 return answers

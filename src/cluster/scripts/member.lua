@@ -1,6 +1,7 @@
 -- Renews one replica's lease, and tells it who is alive and what they have announced.
 local prefix, member, session = ARGV[1], ARGV[2], ARGV[3]
 local lease, settling_time, heard_until = tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6]
+local data_prefix, version = ARGV[7], ARGV[8]
 local members, state = prefix .. 'members', prefix .. 'state'
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -18,11 +19,23 @@ if not is_settling then
   for _, gone in ipairs(redis.call('ZRANGEBYSCORE', members, '-inf', now)) do
     redis.call('ZREM', members, gone)
     redis.call('HDEL', state, gone)
+    redis.call('HDEL', data_prefix .. 'heard', gone)
   end
 end
 redis.call('EXPIRE', members, 86400)
 redis.call('EXPIRE', state, 86400)
 
-local notices = redis.call('ZRANGEBYSCORE', prefix .. 'notices', '(' .. heard_until, '+inf')
-local has_missed = (tonumber(redis.call('HGET', state, 'forgotten')) or 0) > tonumber(heard_until)
-return {redis.call('ZCARD', members), is_settling and 1 or 0, time[1] * 1000000 + time[2], notices, has_missed and 1 or 0}
+redis.call('HSET', data_prefix .. 'heard', member, string.format('%s %.0f', heard_until, now))
+redis.call('EXPIRE', data_prefix .. 'heard', 86400)
+
+-- Replicas keep their versions in step, so that their writes are in order even if their clocks differ.
+local data_state = data_prefix .. 'state'
+local latest = redis.call('HGET', data_state, 'version') or '0'
+if tonumber(latest) < tonumber(version) then
+  redis.call('HSET', data_state, 'version', version)
+end
+redis.call('EXPIRE', data_state, 8 * 86400)
+
+local notices = redis.call('ZRANGEBYSCORE', data_prefix .. 'notices', '(' .. heard_until, '+inf')
+local has_missed = (tonumber(redis.call('HGET', data_state, 'forgotten_notice')) or 0) > tonumber(heard_until)
+return {redis.call('ZCARD', members), is_settling and 1 or 0, time[1] * 1000000 + time[2], notices, has_missed and 1 or 0, latest}

@@ -1,14 +1,41 @@
--- Stores items and releases claims, in order. A release has no value.
-local prefix, claimant = ARGV[1], ARGV[2]
+-- Stores parts of entries and releases claims, in order. A release has no value.
+-- An entry is a hash with a field `VERSION:NAME` for each part. A part replaces an older one of its name.
+local prefix, claimant, MAX_PARTS = ARGV[1], ARGV[2], 32
+local purged = tonumber(redis.call('HGET', prefix .. 'state', 'purged')) or 0
+
+local function store(item, version, name, lifetime, value)
+  local fields = redis.call('HKEYS', item)
+  local replaced, oldest, oldest_version
+  for _, field in ipairs(fields) do
+    local theirs, their_name = string.match(field, '(%d+):(.*)')
+    if their_name == name then
+      if tonumber(theirs) >= tonumber(version) then
+        return
+      end
+      replaced = field
+    elseif not oldest or tonumber(theirs) < oldest_version then
+      oldest, oldest_version = field, tonumber(theirs)
+    end
+  end
+  replaced = replaced or (#fields >= MAX_PARTS and oldest)
+  local stored = redis.pcall('HSET', item, version .. ':' .. name, value)
+  -- The older part goes even if there was no room for the new one.
+  if replaced then
+    redis.call('HDEL', item, replaced)
+  end
+  if type(stored) == 'number' and redis.call('TTL', item) < tonumber(lifetime) then
+    redis.call('EXPIRE', item, lifetime)
+  end
+end
+
 for n = 3, #ARGV, 5 do
-  local key, version, asked, lifetime, value = ARGV[n], ARGV[n + 1], ARGV[n + 2], ARGV[n + 3], ARGV[n + 4]
-  local item, claim = prefix .. 'item:' .. key, prefix .. 'claim:' .. key
+  local key, version, name, lifetime, value = ARGV[n], ARGV[n + 1], ARGV[n + 2], ARGV[n + 3], ARGV[n + 4]
+  local claim = prefix .. 'claim:' .. key
   if value == '' then
-    if redis.call('GET', claim) == claimant then
+    if string.sub(redis.call('GET', claim) or '', 1, #claimant) == claimant then
       redis.call('DEL', claim)
     end
-  elseif (tonumber(redis.call('GETRANGE', item, 0, 15)) or -1) <= tonumber(version)
-    and (asked == '' or (tonumber(redis.call('GET', prefix .. 'written:' .. key)) or -1) < tonumber(asked)) then
-    redis.pcall('SET', item, string.format('%016.0f', tonumber(version)) .. value, 'EX', lifetime)
+  elseif tonumber(version) >= purged then
+    store(prefix .. 'item:' .. key, version, name, lifetime, value)
   end
 end

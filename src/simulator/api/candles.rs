@@ -4,23 +4,23 @@
 use jiff::civil::Date;
 
 use super::cell::Cell;
-use super::dates::Window;
+use super::dates::TimeRange;
 use super::query::split_count;
-use super::table::{Billing, Column, Table};
-use super::{Ask, Outcome, Refusal, quotes};
+use super::table::{Billing, CellTable, ColumnName};
+use super::{DataRequest, OrRefusal, Refusal, quotes};
 use crate::simulator::market::bars::{self, Bar};
 use crate::simulator::market::session::{
-    Hours, Session, Tick, add_days, date_of, day_number, midnight,
+    Hours, Tick, TradingSession, add_days, date_of, day_number, midnight,
 };
 use crate::simulator::market::stock::{Adjust, Stock};
 
-const COLUMNS: &[Column] = &[
-    Column::new("t", "Date"),
-    Column::new("o", "Open"),
-    Column::new("h", "High"),
-    Column::new("l", "Low"),
-    Column::new("c", "Close"),
-    Column::new("v", "Volume"),
+const COLUMNS: &[ColumnName] = &[
+    ColumnName::new("t", "Date"),
+    ColumnName::new("o", "Open"),
+    ColumnName::new("h", "High"),
+    ColumnName::new("l", "Low"),
+    ColumnName::new("c", "Close"),
+    ColumnName::new("v", "Volume"),
 ];
 const MAX_INTRADAY_DAYS: i64 = 366;
 /// How many bars a request with no start gets.
@@ -30,7 +30,7 @@ const SNAPSHOT: [&str; 10] =
     ["AAPL", "AMZN", "GOOG", "IWM", "META", "MSFT", "NVDA", "QQQ", "SPY", "TSLA"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Resolution {
+enum BarSize {
     Minutes(i64),
     Calendar(Period),
 }
@@ -41,8 +41,8 @@ enum Period {
     Months(i64),
 }
 
-impl Resolution {
-    fn parse(text: &str) -> Outcome<Self> {
+impl BarSize {
+    fn parse(text: &str) -> OrRefusal<Self> {
         let text = text.to_ascii_lowercase();
         let (digits, unit) = split_count(&text);
         let count =
@@ -73,63 +73,65 @@ impl Period {
     }
 }
 
-pub fn stock(ask: &Ask, resolution: &str, symbol: &str) -> Outcome<Table> {
-    let (resolution, stock) = (Resolution::parse(resolution)?, ask.stock(symbol)?);
-    let window = ask.window(USUAL_COUNT)?;
+pub fn stock(request: &DataRequest, resolution: &str, symbol: &str) -> OrRefusal<CellTable> {
+    let (resolution, stock) = (BarSize::parse(resolution)?, request.stock(symbol)?);
+    let window = request.window(USUAL_COUNT)?;
     let (bars, stamp): (_, fn(i64) -> Cell) = match resolution {
-        Resolution::Minutes(minutes) => (intraday(ask, &stock, window, minutes)?, Cell::Time),
-        Resolution::Calendar(period) => {
-            let adjust = adjust(ask, true)?;
-            let daily = |tick| daily(ask, &stock, tick, adjust);
-            (by_period(ask, &stock, window, period, daily), Cell::Day)
+        BarSize::Minutes(minutes) => (intraday(request, &stock, window, minutes)?, Cell::Time),
+        BarSize::Calendar(period) => {
+            let adjust = adjust(request, true)?;
+            let daily = |tick| daily(request, &stock, tick, adjust);
+            (by_period(request, &stock, window, period, daily), Cell::Day)
         }
     };
-    let billing = Billing::PerThousandRows.unless(ask.is_free(stock.symbol));
-    let mut table = Table::new(COLUMNS, billing, bars.iter().map(|bar| cells(bar, stamp)));
-    table.keep_first(ask.world.tuning.row_limit);
+    let billing = Billing::PerThousandRows.unless(request.is_free(stock.symbol));
+    let mut table = CellTable::new(COLUMNS, billing, bars.iter().map(|bar| cells(bar, stamp)));
+    table.keep_first(request.world.tuning.row_limit);
     Ok(table)
 }
 
 /// A fund has one price a day, set at the close, and no volume.
-pub fn fund(ask: &Ask, resolution: &str, symbol: &str) -> Outcome<Table> {
-    let Resolution::Calendar(period) = Resolution::parse(resolution)? else {
+pub fn fund(request: &DataRequest, resolution: &str, symbol: &str) -> OrRefusal<CellTable> {
+    let BarSize::Calendar(period) = BarSize::parse(resolution)? else {
         return Err(Refusal::invalid("resolution"));
     };
-    let (fund, adjust) = (ask.stock(symbol)?, adjust(ask, true)?);
-    let bars = by_period(ask, &fund, ask.window(USUAL_COUNT)?, period, |tick| {
-        let bar = daily(ask, &fund, tick, adjust).filter(|_| tick.second == tick.session.close)?;
+    let (fund, adjust) = (request.stock(symbol)?, adjust(request, true)?);
+    let bars = by_period(request, &fund, request.window(USUAL_COUNT)?, period, |tick| {
+        let bar =
+            daily(request, &fund, tick, adjust).filter(|_| tick.second == tick.session.close)?;
         Some(Bar { open: bar.close, high: bar.close, low: bar.close, ..bar })
     });
-    let billing = Billing::PerCall.unless(ask.is_free(fund.symbol));
-    let mut table = Table::new(COLUMNS, billing, bars.iter().map(|bar| cells(bar, Cell::Day)));
+    let billing = Billing::PerCall.unless(request.is_free(fund.symbol));
+    let mut table = CellTable::new(COLUMNS, billing, bars.iter().map(|bar| cells(bar, Cell::Day)));
     table.columns.pop();
-    table.keep_first(ask.world.tuning.row_limit);
+    table.keep_first(request.world.tuning.row_limit);
     Ok(table)
 }
 
-pub fn bulk(ask: &Ask, resolution: &str) -> Outcome<Table> {
-    if Resolution::parse(resolution)? != Resolution::Calendar(Period::Days(1)) {
+pub fn bulk(request: &DataRequest, resolution: &str) -> OrRefusal<CellTable> {
+    if BarSize::parse(resolution)? != BarSize::Calendar(Period::Days(1)) {
         return Err(Refusal::invalid("resolution"));
     }
-    let symbols =
-        if ask.query.flag("snapshot")? == Some(true) && ask.query.text("symbols").is_none() {
-            SNAPSHOT.iter().map(|symbol| ask.symbol(symbol)).collect()
-        } else {
-            ask.symbols()
-        }?;
-    let tick = match ask.when("date")? {
-        Some(when) => Session::on(&ask.world.calendar, when.date(), Hours::Regular)
-            .and_then(|session| session.tick(ask.horizon)),
-        None => Some(ask.latest_tick(Hours::Regular)?),
+    let symbols = if request.query.flag("snapshot")? == Some(true)
+        && request.query.text("symbols").is_none()
+    {
+        SNAPSHOT.iter().map(|symbol| request.symbol(symbol)).collect()
+    } else {
+        request.symbols()
+    }?;
+    let tick = match request.when("date")? {
+        Some(when) => TradingSession::on(&request.world.calendar, when.date(), Hours::Regular)
+            .and_then(|session| session.tick(request.horizon)),
+        None => Some(request.latest_tick(Hours::Regular)?),
     };
-    let adjust = adjust(ask, true)?;
-    let symbol_column = Some(Column::new("symbol", "Symbol")).filter(|_| symbols.len() > 1);
+    let adjust = adjust(request, true)?;
+    let symbol_column = Some(ColumnName::new("symbol", "Symbol")).filter(|_| symbols.len() > 1);
     let has_symbol = symbol_column.is_some();
     // Here the time comes last.
     let bar_columns = COLUMNS.iter().cycle().skip(1).take(COLUMNS.len()).cloned();
     let columns = symbol_column.into_iter().chain(bar_columns).collect();
-    quotes::list(ask, &symbols, columns, Billing::PerRow, |stock| {
-        let mut cells = cells(&daily(ask, stock, tick?, adjust)?, Cell::Day);
+    quotes::list(request, &symbols, columns, Billing::PerRow, |stock| {
+        let mut cells = cells(&daily(request, stock, tick?, adjust)?, Cell::Day);
         cells.rotate_left(1);
         if has_symbol {
             cells.insert(0, Cell::Symbol(stock.symbol));
@@ -143,37 +145,51 @@ fn cells(bar: &Bar, stamp: fn(i64) -> Cell) -> Vec<Cell> {
     vec![stamp(bar.start), open, high, low, close, Cell::Int(bar.volume)]
 }
 
-fn adjust(ask: &Ask, by_default: bool) -> Outcome<Adjust> {
-    let splits = ask.query.flag("adjustsplits")?;
-    let dividends = ask.query.flag("adjustdividends")?.unwrap_or(by_default);
+fn adjust(request: &DataRequest, by_default: bool) -> OrRefusal<Adjust> {
+    let splits = request.query.flag("adjustsplits")?;
+    let dividends = request.query.flag("adjustdividends")?.unwrap_or(by_default);
     if splits == Some(false) && dividends {
         return Err(Refusal::invalid("adjustsplits, which dividend adjustment needs"));
     }
     Ok(Adjust { splits: splits.unwrap_or(by_default), dividends })
 }
 
-fn daily(ask: &Ask, stock: &Stock, tick: Tick, adjust: Adjust) -> Option<Bar> {
-    Some(bars::daily(stock, tick)?.adjusted(stock.adjustment(tick.session.date, ask.now, adjust)))
+fn daily(request: &DataRequest, stock: &Stock, tick: Tick, adjust: Adjust) -> Option<Bar> {
+    Some(bars::daily(stock, tick)?.adjusted(stock.adjustment(
+        tick.session.date,
+        request.now,
+        adjust,
+    )))
 }
 
 /// The latest tick of each session from `last` back to `first`, as far as the caller may see.
-fn ticks(ask: &Ask, first: Date, last: i64, hours: Hours) -> impl Iterator<Item = Tick> {
-    Session::back_from(&ask.world.calendar, date_of(last.min(ask.horizon)), hours)
+fn ticks(
+    request: &DataRequest,
+    first: Date,
+    last: i64,
+    hours: Hours,
+) -> impl Iterator<Item = Tick> {
+    TradingSession::back_from(&request.world.calendar, date_of(last.min(request.horizon)), hours)
         .take_while(move |session| session.date >= first)
-        .filter_map(|session| session.tick(ask.horizon))
+        .filter_map(|session| session.tick(request.horizon))
 }
 
-fn intraday(ask: &Ask, stock: &Stock, window: Window, minutes: i64) -> Outcome<Vec<Bar>> {
-    let adjust = adjust(ask, false)?;
-    let extended = ask.query.flag("extended")? == Some(true);
+fn intraday(
+    request: &DataRequest,
+    stock: &Stock,
+    window: TimeRange,
+    minutes: i64,
+) -> OrRefusal<Vec<Bar>> {
+    let adjust = adjust(request, false)?;
+    let extended = request.query.flag("extended")? == Some(true);
     let a_year_back = add_days(date_of(window.last), -MAX_INTRADAY_DAYS);
     let first = window.first.map_or(a_year_back, date_of);
     if first < a_year_back {
         return Err(Refusal::Error(413, "Intraday candles span at most a year.".to_owned()));
     }
     let hours = if extended { Hours::Extended } else { Hours::Regular };
-    let bars = ticks(ask, first, window.last, hours).flat_map(|tick| {
-        let adjustment = stock.adjustment(tick.session.date, ask.now, adjust);
+    let bars = ticks(request, first, window.last, hours).flat_map(|tick| {
+        let adjustment = stock.adjustment(tick.session.date, request.now, adjust);
         let bars = bars::intraday(stock, tick, minutes).into_iter().rev();
         bars.map(move |bar| bar.adjusted(adjustment))
     });
@@ -182,9 +198,9 @@ fn intraday(ask: &Ask, stock: &Stock, window: Window, minutes: i64) -> Outcome<V
 
 /// The first bar covers its whole period, and the last stops where the window does.
 fn by_period(
-    ask: &Ask,
+    request: &DataRequest,
     stock: &Stock,
-    window: Window,
+    window: TimeRange,
     period: Period,
     daily: impl Fn(Tick) -> Option<Bar>,
 ) -> Vec<Bar> {
@@ -192,7 +208,7 @@ fn by_period(
         return Vec::new();
     }
     let first = window.first.map_or(stock.first_day, |first| period.start(date_of(first)));
-    let mut days = ticks(ask, first.max(stock.first_day), window.last, Hours::Regular)
+    let mut days = ticks(request, first.max(stock.first_day), window.last, Hours::Regular)
         .filter_map(|tick| {
             Some(Bar { start: midnight(period.start(tick.session.date)), ..daily(tick)? })
         })
@@ -204,5 +220,5 @@ fn by_period(
         }
         Some(bar)
     });
-    Window { first: None, ..window }.pick(periods, |bar| bar.start)
+    TimeRange { first: None, ..window }.pick(periods, |bar| bar.start)
 }

@@ -7,11 +7,11 @@ use std::ops::RangeBounds;
 use jiff::civil::Date;
 
 use super::cell::Cell;
-use super::dates::When;
+use super::dates::DateParameter;
 use super::options::{COLUMNS, cells, listing_tick};
-use super::query::{Mode, Query};
-use super::table::{Billing, Table};
-use super::{Ask, Outcome};
+use super::query::{Mode, QueryString};
+use super::table::{Billing, CellTable};
+use super::{DataRequest, OrRefusal};
 use crate::simulator::market::options::{Contract, Expiration, Quote, Side, strikes};
 use crate::simulator::market::{Price, dollars};
 
@@ -37,20 +37,20 @@ const MAXIMUMS: [(&str, Measure); 4] = [
     }),
 ];
 
-pub fn chain(ask: &Ask, symbol: &str) -> Outcome<Table> {
-    let stock = ask.stock(symbol)?;
-    let filters = Filters::parse(ask.query)?;
-    let billing = match (ask.query.text("date"), ask.mode) {
+pub fn chain(request: &DataRequest, symbol: &str) -> OrRefusal<CellTable> {
+    let stock = request.stock(symbol)?;
+    let filters = Filters::parse(request.query)?;
+    let billing = match (request.query.text("date"), request.mode) {
         (Some(_), _) => Billing::PerThousandRows,
         (None, Mode::Cached) => Billing::PerCall,
         (None, _) => Billing::PerPricedRow,
     };
     let mut rows = Vec::new();
-    if let Some(tick) = listing_tick(ask, &stock)? {
-        ask.check_cache(tick)?;
-        let strikes = strikes(&stock, tick.session.date, ask.world.tuning.strikes);
-        for expiration in expirations(ask, tick.session.date)? {
-            for side in [Side::Call, Side::Put] {
+    if let Some(tick) = listing_tick(request, &stock)? {
+        request.check_cache(tick)?;
+        let strikes = strikes(&stock, tick.session.date, request.world.tuning.strikes);
+        for expiration in expirations(request, tick.session.date)? {
+            for side in [Side::LoggedCall, Side::Put] {
                 let quote = |&strike: &Price| {
                     let (underlying, expires) = (stock.symbol, expiration.date);
                     let contract = Contract { underlying, expires, side, strike };
@@ -61,18 +61,18 @@ pub fn chain(ask: &Ask, symbol: &str) -> Outcome<Table> {
             }
         }
     }
-    let mut table = Table::new(COLUMNS, billing.unless(ask.is_free(stock.symbol)), rows);
-    table.keep_first(ask.world.tuning.row_limit);
+    let mut table = CellTable::new(COLUMNS, billing.unless(request.is_free(stock.symbol)), rows);
+    table.keep_first(request.world.tuning.row_limit);
     Ok(table)
 }
 
-fn expirations(ask: &Ask, day: Date) -> Outcome<Vec<Expiration>> {
-    let query = ask.query;
-    let mut listed = Expiration::listed(&ask.world.calendar, day);
+fn expirations(request: &DataRequest, day: Date) -> OrRefusal<Vec<Expiration>> {
+    let query = request.query;
+    let mut listed = Expiration::listed(&request.world.calendar, day);
     if EXPIRATION_FILTERS.iter().all(|name| query.text(name).is_none()) {
         return Ok(listed.into_iter().filter(|each| each.is_monthly).take(1).collect());
     }
-    let date = |name| Ok(ask.when(name)?.map(When::date));
+    let date = |name| Ok(request.when(name)?.map(DateParameter::date));
     let exact = if query.is("expiration", "all") { None } else { date("expiration")? };
     let (from, to) = (date("from")?, date("to")?);
     let (month, year) = (query.number::<i8>("month")?, query.number::<i16>("year")?);
@@ -145,7 +145,7 @@ struct Filters {
 }
 
 impl Filters {
-    fn parse(query: &Query) -> Outcome<Self> {
+    fn parse(query: &QueryString) -> OrRefusal<Self> {
         let mut limits = Vec::new();
         for (name, measure) in MINIMUMS {
             limits.extend(query.read(name, number)?.map(|n| (measure, (Included(n), Unbounded))));
@@ -154,7 +154,7 @@ impl Filters {
             limits.extend(query.read(name, number)?.map(|n| (measure, (Unbounded, Included(n)))));
         }
         query.flag("nonstandard")?;
-        let sides = [("call", Some(Side::Call)), ("put", Some(Side::Put)), ("both", None)];
+        let sides = [("call", Some(Side::LoggedCall)), ("put", Some(Side::Put)), ("both", None)];
         let ranges = [("itm", Some(true)), ("otm", Some(false)), ("all", None)];
         let settlement = (query.flag("am")?, query.flag("pm")?);
         Ok(Self {

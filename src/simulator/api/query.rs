@@ -4,9 +4,9 @@
 use std::borrow::Cow;
 use std::str::FromStr;
 
-use super::{Outcome, Refusal};
+use super::{OrRefusal, Refusal};
 
-pub struct Query<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
+pub struct QueryString<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -16,7 +16,7 @@ pub enum Mode {
     Historical,
 }
 
-impl<'a> Query<'a> {
+impl<'a> QueryString<'a> {
     pub fn parse(query: &'a str) -> Self {
         Self(form_urlencoded::parse(query.as_bytes()).collect())
     }
@@ -31,25 +31,29 @@ impl<'a> Query<'a> {
         self.text(name).is_some_and(|value| value.eq_ignore_ascii_case(word))
     }
 
-    pub fn read<T>(&self, name: &str, parse: impl FnOnce(&str) -> Option<T>) -> Outcome<Option<T>> {
+    pub fn read<T>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> OrRefusal<Option<T>> {
         self.text(name).map(|text| parse(text).ok_or_else(|| Refusal::invalid(name))).transpose()
     }
 
-    pub fn number<T: FromStr>(&self, name: &str) -> Outcome<Option<T>> {
+    pub fn number<T: FromStr>(&self, name: &str) -> OrRefusal<Option<T>> {
         self.read(name, |text| text.parse().ok())
     }
 
-    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<Option<T>> {
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> OrRefusal<Option<T>> {
         self.read(name, |text| {
             choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|choice| choice.1)
         })
     }
 
-    pub fn flag(&self, name: &str) -> Outcome<Option<bool>> {
+    pub fn flag(&self, name: &str) -> OrRefusal<Option<bool>> {
         self.choice(name, &[("true", true), ("1", true), ("false", false), ("0", false)])
     }
 
-    pub fn mode(&self) -> Outcome<Mode> {
+    pub fn mode(&self) -> OrRefusal<Mode> {
         let modes = [
             ("live", Mode::Live),
             ("delayed", Mode::Delayed),
@@ -63,7 +67,7 @@ impl<'a> Query<'a> {
     }
 
     /// In seconds, from `300`, `5min`, `1h` and the like.
-    pub fn max_age(&self) -> Outcome<Option<i64>> {
+    pub fn max_age(&self) -> OrRefusal<Option<i64>> {
         self.read("maxage", |text| {
             let (count, unit) = split_count(text);
             let seconds = match unit.trim().chars().next() {

@@ -5,54 +5,56 @@ use jiff::civil::Date;
 
 use super::cell::Cell;
 use super::query::Mode;
-use super::table::{Billing, Column, Row, Table};
-use super::{Ask, Outcome, Refusal};
-use crate::simulator::market::session::{Hours, Session, Tick, add_days, date_of, is_overnight};
+use super::table::{Billing, CellRow, CellTable, ColumnName};
+use super::{DataRequest, OrRefusal, Refusal};
+use crate::simulator::market::session::{
+    Hours, Tick, TradingSession, add_days, date_of, is_overnight,
+};
 use crate::simulator::market::stock::{Stock, Symbol};
 use crate::simulator::market::{CENT, Price, bars};
 
-const QUOTE: &[Column] = &[
-    Column::new("symbol", "Symbol"),
-    Column::new("ask", "Ask"),
-    Column::new("askSize", "Ask Size"),
-    Column::new("bid", "Bid"),
-    Column::new("bidSize", "Bid Size"),
-    Column::new("mid", "Mid"),
-    Column::new("last", "Last"),
-    Column::new("change", "Change $"),
-    Column::new("changepct", "Change %"),
-    Column::new("volume", "Volume"),
-    Column::new("updated", "Date"),
+const QUOTE: &[ColumnName] = &[
+    ColumnName::new("symbol", "Symbol"),
+    ColumnName::new("ask", "Ask"),
+    ColumnName::new("askSize", "Ask Size"),
+    ColumnName::new("bid", "Bid"),
+    ColumnName::new("bidSize", "Bid Size"),
+    ColumnName::new("mid", "Mid"),
+    ColumnName::new("last", "Last"),
+    ColumnName::new("change", "Change $"),
+    ColumnName::new("changepct", "Change %"),
+    ColumnName::new("volume", "Volume"),
+    ColumnName::new("updated", "Date"),
 ];
-const YEAR_RANGE: &[Column] =
-    &[Column::new("52weekHigh", "52 Week High"), Column::new("52weekLow", "52 Week Low")];
-const CANDLE: &[Column] = &[
-    Column::new("o", "Open"),
-    Column::new("h", "High"),
-    Column::new("l", "Low"),
-    Column::new("c", "Close"),
+const YEAR_RANGE: &[ColumnName] =
+    &[ColumnName::new("52weekHigh", "52 Week High"), ColumnName::new("52weekLow", "52 Week Low")];
+const CANDLE: &[ColumnName] = &[
+    ColumnName::new("o", "Open"),
+    ColumnName::new("h", "High"),
+    ColumnName::new("l", "Low"),
+    ColumnName::new("c", "Close"),
 ];
-const PRICE: &[Column] = &[
-    Column::new("symbol", "Symbol"),
-    Column::new("mid", "Mid"),
-    Column::new("change", "Change $"),
-    Column::new("changepct", "Change %"),
-    Column::new("updated", "Date"),
+const PRICE: &[ColumnName] = &[
+    ColumnName::new("symbol", "Symbol"),
+    ColumnName::new("mid", "Mid"),
+    ColumnName::new("change", "Change $"),
+    ColumnName::new("changepct", "Change %"),
+    ColumnName::new("updated", "Date"),
 ];
 
 /// `single` is the symbol in the path; without one, `symbols` is read.
-pub fn quotes(ask: &Ask, single: Option<&str>) -> Outcome<Table> {
-    let (symbols, rounded) = form(ask, single)?;
-    let tape = Tape::read(ask)?;
-    ask.check_cache(tape.tick)?;
-    let with_range = ask.query.flag("52week")? == Some(true) && symbols.len() == 1;
-    let with_candle = ask.query.flag("candle")? == Some(true);
-    let candle_tick = with_candle.then(|| ask.latest_tick(Hours::Regular)).transpose()?;
+pub fn quotes(request: &DataRequest, single: Option<&str>) -> OrRefusal<CellTable> {
+    let (symbols, rounded) = form(request, single)?;
+    let tape = Tape::read(request)?;
+    request.check_cache(tape.tick)?;
+    let with_range = request.query.flag("52week")? == Some(true) && symbols.len() == 1;
+    let with_candle = request.query.flag("candle")? == Some(true);
+    let candle_tick = with_candle.then(|| request.latest_tick(Hours::Regular)).transpose()?;
     let extra = |wanted, columns| if wanted { columns } else { &[][..] };
     let columns = [QUOTE, extra(with_range, YEAR_RANGE), extra(with_candle, CANDLE)].concat();
-    let billing = if ask.mode == Mode::Cached { Billing::PerCall } else { Billing::PerRow };
+    let billing = if request.mode == Mode::Cached { Billing::PerCall } else { Billing::PerRow };
 
-    list(ask, &symbols, columns, billing, |stock| {
+    list(request, &symbols, columns, billing, |stock| {
         let quote = tape.quote(stock)?;
         let lots =
             |side| Cell::Int(100 + 100 * stock.noise.at(tape.tick.second).at(side).below(12));
@@ -79,10 +81,10 @@ pub fn quotes(ask: &Ask, single: Option<&str>) -> Outcome<Table> {
     })
 }
 
-pub fn prices(ask: &Ask, single: Option<&str>) -> Outcome<Table> {
-    let (symbols, rounded) = form(ask, single)?;
-    let tape = Tape::read(ask)?;
-    list(ask, &symbols, PRICE.to_vec(), Billing::PerRow, |stock| {
+pub fn prices(request: &DataRequest, single: Option<&str>) -> OrRefusal<CellTable> {
+    let (symbols, rounded) = form(request, single)?;
+    let tape = Tape::read(request)?;
+    list(request, &symbols, PRICE.to_vec(), Billing::PerRow, |stock| {
         let quote = tape.quote(stock)?;
         Some(vec![
             Cell::Symbol(stock.symbol),
@@ -96,22 +98,22 @@ pub fn prices(ask: &Ask, single: Option<&str>) -> Outcome<Table> {
 
 /// One row for each symbol that has data. It succeeds if any has, and bills only for those.
 pub fn list(
-    ask: &Ask,
+    request: &DataRequest,
     symbols: &[Symbol],
-    columns: Vec<Column>,
+    columns: Vec<ColumnName>,
     billing: Billing,
     cells_for: impl Fn(&Stock) -> Option<Vec<Cell>>,
-) -> Outcome<Table> {
+) -> OrRefusal<CellTable> {
     let mut rows = Vec::with_capacity(symbols.len());
     let (mut any_listed, mut any_data) = (false, false);
     for &symbol in symbols {
-        let stock = ask.world.stock(symbol);
+        let stock = request.world.stock(symbol);
         any_listed |= stock.is_some();
         if let Some(cells) = stock.as_ref().and_then(&cells_for) {
             any_data = true;
-            rows.push(Row { cells, is_free: ask.is_free(symbol) });
-        } else if ask.world.tuning.unknown_as_null {
-            rows.push(Row { cells: vec![Cell::Symbol(symbol)], is_free: true });
+            rows.push(CellRow { cells, is_free: request.is_free(symbol) });
+        } else if request.world.tuning.unknown_as_null {
+            rows.push(CellRow { cells: vec![Cell::Symbol(symbol)], is_free: true });
         }
     }
     if !any_listed {
@@ -120,16 +122,16 @@ pub fn list(
     if !any_data {
         rows.clear();
     }
-    let billing = billing.unless(symbols.iter().all(|symbol| ask.is_free(*symbol)));
-    Ok(Table { columns, rows, billing })
+    let billing = billing.unless(symbols.iter().all(|symbol| request.is_free(*symbol)));
+    Ok(CellTable { columns, rows, billing })
 }
 
 type Rounding = fn(Price) -> Cell;
 
-fn form(ask: &Ask, single: Option<&str>) -> Outcome<(Vec<Symbol>, Rounding)> {
+fn form(request: &DataRequest, single: Option<&str>) -> OrRefusal<(Vec<Symbol>, Rounding)> {
     Ok(match single {
-        Some(symbol) => (vec![ask.symbol(symbol)?], Cell::Price),
-        None => (ask.symbols()?, Cell::Cents),
+        Some(symbol) => (vec![request.symbol(symbol)?], Cell::Price),
+        None => (request.symbols()?, Cell::Cents),
     })
 }
 
@@ -141,7 +143,7 @@ struct Tape {
     previous_close: i64,
 }
 
-struct Quote {
+struct StockQuote {
     bid: Price,
     ask: Price,
     last: Price,
@@ -149,26 +151,28 @@ struct Quote {
 }
 
 impl Tape {
-    fn read(ask: &Ask) -> Outcome<Self> {
-        let calendar = &ask.world.calendar;
-        let extended = ask.query.flag("extended")?.unwrap_or(true);
-        let mut tick = ask.latest_tick(if extended { Hours::Extended } else { Hours::Regular })?;
+    fn read(request: &DataRequest) -> OrRefusal<Self> {
+        let calendar = &request.world.calendar;
+        let extended = request.query.flag("extended")?.unwrap_or(true);
+        let mut tick =
+            request.latest_tick(if extended { Hours::Extended } else { Hours::Regular })?;
         let mut date = tick.session.date;
-        let previous = Session::back_from(calendar, add_days(date, -1), Hours::Regular).next();
-        if extended && ask.world.tuning.overnight && is_overnight(calendar, ask.horizon) {
-            (tick.second, date) = (ask.horizon, date_of(ask.horizon));
+        let previous =
+            TradingSession::back_from(calendar, add_days(date, -1), Hours::Regular).next();
+        if extended && request.world.tuning.overnight && is_overnight(calendar, request.horizon) {
+            (tick.second, date) = (request.horizon, date_of(request.horizon));
         }
         Ok(Self { tick, date, previous_close: previous.ok_or(Refusal::NoData)?.close })
     }
 
-    fn quote(&self, stock: &Stock) -> Option<Quote> {
+    fn quote(&self, stock: &Stock) -> Option<StockQuote> {
         if self.date < stock.first_day {
             return None;
         }
         let bid = stock.price(self.date, self.tick.second);
         // An odd number of cents, so that the midpoint needs rounding.
         let spread = (1 + 2 * stock.noise.at(2).below(3)) * CENT;
-        Some(Quote {
+        Some(StockQuote {
             bid,
             ask: bid + spread,
             last: bid + stock.noise.at(self.tick.second).below(CENT),
@@ -186,7 +190,7 @@ impl Tape {
     }
 }
 
-impl Quote {
+impl StockQuote {
     fn mid(&self) -> Price {
         self.bid.midpoint(self.ask)
     }

@@ -4,35 +4,36 @@
 use jiff::civil::Date;
 
 use super::cell::Cell;
-use super::table::{Billing, Column, Table};
-use super::{Ask, Outcome, Refusal};
+use super::table::{Billing, CellTable, ColumnName};
+use super::{DataRequest, OrRefusal, Refusal};
 use crate::simulator::market::CENT;
 use crate::simulator::market::session::{add_days, date_of, days_back_from, midnight};
 use crate::simulator::market::stock::Stock;
 
-const EARNINGS: &[Column] = &[
-    Column::new("symbol", "Symbol"),
-    Column::new("fiscalYear", "Fiscal Year"),
-    Column::new("fiscalQuarter", "Fiscal Quarter"),
-    Column::new("date", "Date"),
-    Column::new("reportDate", "Report Date"),
-    Column::new("reportTime", "Report Time"),
-    Column::new("currency", "Currency"),
-    Column::new("reportedEPS", "Reported EPS"),
-    Column::new("estimatedEPS", "Estimated EPS"),
-    Column::new("surpriseEPS", "Surprise EPS"),
-    Column::new("surpriseEPSpct", "Surprise EPS %"),
-    Column::new("updated", "Updated"),
+const EARNINGS: &[ColumnName] = &[
+    ColumnName::new("symbol", "Symbol"),
+    ColumnName::new("fiscalYear", "Fiscal Year"),
+    ColumnName::new("fiscalQuarter", "Fiscal Quarter"),
+    ColumnName::new("date", "Date"),
+    ColumnName::new("reportDate", "Report Date"),
+    ColumnName::new("reportTime", "Report Time"),
+    ColumnName::new("currency", "Currency"),
+    ColumnName::new("reportedEPS", "Reported EPS"),
+    ColumnName::new("estimatedEPS", "Estimated EPS"),
+    ColumnName::new("surpriseEPS", "Surprise EPS"),
+    ColumnName::new("surpriseEPSpct", "Surprise EPS %"),
+    ColumnName::new("updated", "Updated"),
 ];
-const NEWS: &[Column] = &[
-    Column::new("symbol", "Symbol"),
-    Column::new("headline", "headline"),
-    Column::new("content", "content"),
-    Column::new("source", "source"),
-    Column::new("publicationDate", "publicationDate"),
-    Column::scalar("updated", "Date"),
+const NEWS: &[ColumnName] = &[
+    ColumnName::new("symbol", "Symbol"),
+    ColumnName::new("headline", "headline"),
+    ColumnName::new("content", "content"),
+    ColumnName::new("source", "source"),
+    ColumnName::new("publicationDate", "publicationDate"),
+    ColumnName::scalar("updated", "Date"),
 ];
-const MARKET_STATUS: &[Column] = &[Column::new("date", "Date"), Column::new("status", "Status")];
+const MARKET_STATUS: &[ColumnName] =
+    &[ColumnName::new("date", "Date"), ColumnName::new("status", "Status")];
 const HEADLINES: [&str; 4] = [
     "raises its outlook, and analysts follow",
     "calls demand \"steady\" before earnings",
@@ -53,9 +54,9 @@ impl Quarter {
     }
 }
 
-pub fn earnings(ask: &Ask, symbol: &str) -> Outcome<Table> {
-    let stock = ask.stock(symbol)?;
-    let today = date_of(ask.horizon);
+pub fn earnings(request: &DataRequest, symbol: &str) -> OrRefusal<CellTable> {
+    let stock = request.stock(symbol)?;
+    let today = date_of(request.horizon);
     let years = (stock.first_day.year()..=today.year().saturating_add(1)).rev();
     let mut quarters = years
         .flat_map(|year| [12, 9, 6, 3].map(|month| Date::new(year, month, 1)))
@@ -63,16 +64,18 @@ pub fn earnings(ask: &Ask, symbol: &str) -> Outcome<Table> {
         .filter(|end| *end >= stock.first_day)
         .filter_map(|end| {
             let due = add_days(end, 20 + stock.noise.at(3).below(15));
-            Some(Quarter { end, reported: ask.world.calendar.days_from(due).next()? })
+            Some(Quarter { end, reported: request.world.calendar.days_from(due).next()? })
         });
-    let quarters = match ask.query.text("report") {
+    let quarters = match request.query.text("report") {
         Some(name) => Vec::from_iter(quarters.find(|quarter| {
             name.eq_ignore_ascii_case(&format!("{}-Q{}", quarter.end.year(), quarter.number()))
         })),
-        None => ask.window(4)?.in_whole_days().pick(quarters, |quarter| midnight(quarter.reported)),
+        None => {
+            request.window(4)?.in_whole_days().pick(quarters, |quarter| midnight(quarter.reported))
+        }
     };
     let rows = quarters.iter().map(|quarter| earnings_cells(&stock, quarter, today));
-    Ok(Table::new(EARNINGS, Billing::PerCall.unless(ask.is_free(stock.symbol)), rows))
+    Ok(CellTable::new(EARNINGS, Billing::PerCall.unless(request.is_free(stock.symbol)), rows))
 }
 
 fn earnings_cells(stock: &Stock, quarter: &Quarter, today: Date) -> Vec<Cell> {
@@ -97,14 +100,14 @@ fn earnings_cells(stock: &Stock, quarter: &Quarter, today: Date) -> Vec<Cell> {
 }
 
 /// One story a day, latest first.
-pub fn news(ask: &Ask, symbol: &str) -> Outcome<Table> {
-    let stock = ask.stock(symbol)?;
-    let published = days_back_from(date_of(ask.horizon))
+pub fn news(request: &DataRequest, symbol: &str) -> OrRefusal<CellTable> {
+    let stock = request.stock(symbol)?;
+    let published = days_back_from(date_of(request.horizon))
         .take_while(|date| *date >= stock.first_day)
         .map(midnight)
         .map(|midnight| midnight + 6 * 3600 + stock.noise.at(midnight).below(12 * 3600))
-        .filter(|second| *second <= ask.horizon);
-    let stories = ask.window(10)?.pick(published, |second| *second);
+        .filter(|second| *second <= request.horizon);
+    let stories = request.window(10)?.pick(published, |second| *second);
     let updated = stories.last().copied().unwrap_or_default();
     let name = stock.symbol.as_str();
     let rows = stories.iter().rev().map(|&second| {
@@ -118,20 +121,20 @@ pub fn news(ask: &Ask, symbol: &str) -> Outcome<Table> {
             Cell::Time(updated),
         ]
     });
-    Ok(Table::new(NEWS, Billing::PerCall.unless(ask.is_free(stock.symbol)), rows))
+    Ok(CellTable::new(NEWS, Billing::PerCall.unless(request.is_free(stock.symbol)), rows))
 }
 
-pub fn market_status(ask: &Ask) -> Outcome<Table> {
-    if ask.is_anonymous {
+pub fn market_status(request: &DataRequest) -> OrRefusal<CellTable> {
+    if request.is_anonymous {
         return Err(Refusal::unauthorized());
     }
-    let window = ask.window(1)?.in_whole_days();
-    let is_covered = ask.query.text("country").is_none() || ask.query.is("country", "US");
+    let window = request.window(1)?.in_whole_days();
+    let is_covered = request.query.text("country").is_none() || request.query.is("country", "US");
     let days =
         days_back_from(date_of(window.last)).take(if is_covered { MAX_STATUS_DAYS } else { 0 });
     let rows = window.pick(days, |date| midnight(*date)).into_iter().map(|date| {
-        let status = if ask.world.calendar.is_trading_day(date) { "open" } else { "closed" };
+        let status = if request.world.calendar.is_trading_day(date) { "open" } else { "closed" };
         vec![Cell::Day(midnight(date)), Cell::text(status)]
     });
-    Ok(Table::new(MARKET_STATUS, Billing::PerCall, rows))
+    Ok(CellTable::new(MARKET_STATUS, Billing::PerCall, rows))
 }

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::{Caller, Outcome, Refusal};
+use super::{Identity, OrRefusal, Refusal};
 use crate::clock::Moment;
-use crate::simulator::{Reply, Tuning};
+use crate::simulator::{SimReply, Tuning};
 
 const SERVICES: [&str; 14] = [
     "/v1/funds/candles/",
@@ -24,8 +24,8 @@ const SERVICES: [&str; 14] = [
 ];
 const STATUS_REFRESH_SECONDS: i64 = 300;
 
-pub fn user(caller: Caller) -> Outcome<Reply> {
-    let Caller::Account { plan, remaining } = caller else { return Err(Refusal::unauthorized()) };
+pub fn user(caller: Identity) -> OrRefusal<SimReply> {
+    let Identity::Account { plan, remaining } = caller else { return Err(Refusal::unauthorized()) };
     let permissions = if plan.lag_days == 0 { "OPRA data: real-time" } else { "" };
     Ok(super::json(&json!({
         "x-ratelimit-requests-remaining": remaining,
@@ -34,7 +34,7 @@ pub fn user(caller: Caller) -> Outcome<Reply> {
     })))
 }
 
-pub fn status(tuning: &Tuning, now: Moment) -> Reply {
+pub fn status(tuning: &Tuning, now: Moment) -> SimReply {
     let offline: Vec<&str> = tuning.offline.iter().map(String::as_str).collect();
     let unlisted = offline.iter().copied().filter(|service| !SERVICES.contains(service));
     let services: Vec<&str> = SERVICES.into_iter().chain(unlisted).collect();

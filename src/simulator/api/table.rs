@@ -4,11 +4,11 @@
 use std::borrow::Cow;
 
 use super::cell::{Cell, DateFormat, write_plain};
-use super::query::Query;
-use super::{Outcome, Refusal};
+use super::query::QueryString;
+use super::{OrRefusal, Refusal};
 
 #[derive(Clone)]
-pub struct Column {
+pub struct ColumnName {
     key: Cow<'static, str>,
     /// Its name with `human=true`.
     human: Cow<'static, str>,
@@ -16,7 +16,7 @@ pub struct Column {
     is_scalar: bool,
 }
 
-impl Column {
+impl ColumnName {
     pub const fn new(key: &'static str, human: &'static str) -> Self {
         Self { key: Cow::Borrowed(key), human: Cow::Borrowed(human), is_scalar: false }
     }
@@ -50,24 +50,24 @@ impl Billing {
     }
 }
 
-pub struct Row {
+pub struct CellRow {
     pub cells: Vec<Cell>,
     pub is_free: bool,
 }
 
-pub struct Table {
-    pub columns: Vec<Column>,
-    pub rows: Vec<Row>,
+pub struct CellTable {
+    pub columns: Vec<ColumnName>,
+    pub rows: Vec<CellRow>,
     pub billing: Billing,
 }
 
-impl Table {
+impl CellTable {
     pub fn new(
-        columns: &[Column],
+        columns: &[ColumnName],
         billing: Billing,
         rows: impl IntoIterator<Item = Vec<Cell>>,
     ) -> Self {
-        let rows = rows.into_iter().map(|cells| Row { cells, is_free: false }).collect();
+        let rows = rows.into_iter().map(|cells| CellRow { cells, is_free: false }).collect();
         Self { columns: columns.to_vec(), rows, billing }
     }
 
@@ -103,10 +103,10 @@ impl Table {
 }
 
 /// A column to send, and its place in each row.
-pub type Selected<'a> = (usize, &'a Column);
+pub type Selected<'a> = (usize, &'a ColumnName);
 
 /// How the caller wants a table written.
-pub struct Layout<'a> {
+pub struct OutputFormat<'a> {
     pub is_csv: bool,
     pub has_header: bool,
     is_human: bool,
@@ -115,8 +115,8 @@ pub struct Layout<'a> {
     in_asked_order: bool,
 }
 
-impl<'a> Layout<'a> {
-    pub fn parse(query: &'a Query, in_asked_order: bool) -> Outcome<Self> {
+impl<'a> OutputFormat<'a> {
+    pub fn parse(query: &'a QueryString, in_asked_order: bool) -> OrRefusal<Self> {
         let date_formats = [
             ("unix", DateFormat::Unix),
             ("timestamp", DateFormat::Timestamp),
@@ -133,12 +133,12 @@ impl<'a> Layout<'a> {
     }
 
     /// Names that match nothing are ignored, unless that leaves no column at all.
-    pub fn select<'t>(&self, table: &'t Table) -> Outcome<Vec<Selected<'t>>> {
+    pub fn select<'t>(&self, table: &'t CellTable) -> OrRefusal<Vec<Selected<'t>>> {
         let mut selected: Vec<Selected> = table.columns.iter().enumerate().collect();
         let Some(names) = self.columns else { return Ok(selected) };
         let (dropped, wanted): (Vec<_>, Vec<_>) =
             names.split(',').map(str::trim).partition(|name| name.starts_with('-'));
-        let place = |column: &Column| wanted.iter().position(|name| column.answers_to(name));
+        let place = |column: &ColumnName| wanted.iter().position(|name| column.answers_to(name));
         selected.retain(|(_, column)| {
             (wanted.is_empty() || place(column).is_some())
                 && !dropped.iter().any(|name| column.answers_to(name.trim_start_matches('-')))
@@ -149,7 +149,7 @@ impl<'a> Layout<'a> {
         if selected.is_empty() { Err(Refusal::invalid("columns")) } else { Ok(selected) }
     }
 
-    pub fn json(&self, table: &Table, columns: &[Selected]) -> String {
+    pub fn json(&self, table: &CellTable, columns: &[Selected]) -> String {
         let mut out = buffer_for(table, columns);
         let has_status = self.columns.is_none() && !self.is_human;
         out.push_str(if has_status { r#"{"s":"ok","# } else { "{" });
@@ -165,7 +165,7 @@ impl<'a> Layout<'a> {
         out
     }
 
-    pub fn csv(&self, table: &Table, columns: &[Selected]) -> String {
+    pub fn csv(&self, table: &CellTable, columns: &[Selected]) -> String {
         let mut out = buffer_for(table, columns);
         if self.has_header {
             join(&mut out, columns, |out, (_, column)| out.push_str(self.name(column)));
@@ -180,17 +180,17 @@ impl<'a> Layout<'a> {
         out
     }
 
-    fn name<'c>(&self, column: &'c Column) -> &'c str {
+    fn name<'c>(&self, column: &'c ColumnName) -> &'c str {
         if self.is_human { &column.human } else { &column.key }
     }
 
     /// A row that stops short is null from there on.
-    fn write(&self, out: &mut String, row: &Row, place: usize) {
+    fn write(&self, out: &mut String, row: &CellRow, place: usize) {
         row.cells.get(place).unwrap_or(&Cell::Null).write(out, self.dates, self.is_csv);
     }
 }
 
-fn buffer_for(table: &Table, columns: &[Selected]) -> String {
+fn buffer_for(table: &CellTable, columns: &[Selected]) -> String {
     String::with_capacity((table.rows.len() + 2) * columns.len() * 9)
 }
 

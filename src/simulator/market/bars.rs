@@ -1,7 +1,7 @@
 //! Candles. A day's bar samples the price rather than adding up its minutes, so that decades of
 //! them stay cheap: it shares their open and close, but its high, low and volume are its own.
 
-use super::session::{Session, Tick};
+use super::session::{Tick, TradingSession};
 use super::stock::Stock;
 use super::{CENT, Price};
 
@@ -87,7 +87,7 @@ fn minute(stock: &Stock, tick: Tick, start: i64) -> Option<Bar> {
     Some(Bar { start, open, high, low, close, volume })
 }
 
-fn trades_in(stock: &Stock, session: Session) -> bool {
+fn trades_in(stock: &Stock, session: TradingSession) -> bool {
     let idle = stock.is_thin && stock.noise.at(session.midnight).at(0).below(7) == 0;
     session.date >= stock.first_day && !idle
 }

@@ -13,7 +13,7 @@ use jiff::civil::Date;
 
 use self::stock::{Event, Stock, Symbol};
 use super::{Action, Tuning};
-use crate::marketdata::calendar::Calendar;
+use crate::api::marketdata::calendar::Calendar;
 
 /// Ten-thousandths of a dollar.
 pub type Price = i64;

@@ -4,8 +4,8 @@
 use jiff::Span;
 use jiff::civil::Date;
 
+use crate::api::marketdata::calendar::{Calendar, Day, EXTENDED_OPEN, OPEN};
 use crate::clock::Moment;
-use crate::marketdata::calendar::{Calendar, Day, EXTENDED_OPEN, OPEN};
 
 const OVERNIGHT_OPENS_AT_HOUR: i8 = 20;
 const OVERNIGHT_CLOSES_AT_HOUR: i8 = 4;
@@ -19,7 +19,7 @@ pub enum Hours {
 
 /// One day's trading. Times are Unix seconds.
 #[derive(Clone, Copy)]
-pub struct Session {
+pub struct TradingSession {
     pub date: Date,
     pub midnight: i64,
     pub open: i64,
@@ -29,11 +29,11 @@ pub struct Session {
 /// A second of trading.
 #[derive(Clone, Copy)]
 pub struct Tick {
-    pub session: Session,
+    pub session: TradingSession,
     pub second: i64,
 }
 
-impl Session {
+impl TradingSession {
     pub fn on(calendar: &Calendar, date: Date, hours: Hours) -> Option<Self> {
         let day = Some(calendar.day(date)).filter(|day| *day != Day::Closed)?;
         let (open, close) = match hours {
@@ -63,7 +63,7 @@ impl Session {
 }
 
 pub fn latest_tick(calendar: &Calendar, now: i64, hours: Hours) -> Option<Tick> {
-    Session::back_from(calendar, date_of(now), hours).find_map(|session| session.tick(now))
+    TradingSession::back_from(calendar, date_of(now), hours).find_map(|session| session.tick(now))
 }
 
 /// The overnight session runs from 20:00 to 04:00 before each trading day.

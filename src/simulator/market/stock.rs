@@ -6,8 +6,8 @@ use jiff::civil::{Date, date};
 use super::noise::Noise;
 use super::session::{Tick, midnight};
 use super::{CENT, Price, dollars};
+use crate::api::marketdata::calendar::OPEN;
 use crate::clock::Moment;
-use crate::marketdata::calendar::OPEN;
 use crate::simulator::Action;
 
 const HISTORY_BEGINS: Date = date(1990, 1, 2);

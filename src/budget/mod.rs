@@ -1,0 +1,13 @@
+//! What an account may spend and who spent it: the ledger, the rate-limit headers that feed it, and
+//! the limits of each consumer. Nothing here does I/O.
+
+mod allowance;
+pub mod balance;
+pub mod budgets;
+pub mod consumers;
+pub mod dialects;
+pub mod guard;
+pub mod ledger;
+mod pace;
+mod record;
+pub mod signals;

@@ -1,0 +1,219 @@
+//! Gathers what is known of a plan's keys: from memory, the disk, Redis and the fetches in flight.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use futures_util::future::join_all;
+
+use super::backend::{FlightInfo, SharedFetch};
+use super::balance;
+use super::replicas::ReplicaView;
+use super::transaction::{HANGING, Transaction, Wait};
+use crate::api::{Days, Entry, Fetch, Fetched, Found, Joinable, Lookup, PlanState};
+use crate::cluster::{Claim, RemoteFetch};
+use crate::problem::Problem;
+use crate::upstream::in_flight::LockedInFlight;
+
+/// One plan's keys, and all that has been learnt of them.
+pub struct Search<'a> {
+    transaction: &'a Transaction,
+    state: PlanState,
+    /// Entries once seen. They serve this request even if memory drops them while it waits.
+    held: HashMap<Arc<str>, Entry>,
+    /// What each [`Joinable::id`] stands for.
+    candidates: Vec<Candidate>,
+    replicas: ReplicaView,
+    /// A request joins only once, so that a run of unsuitable fetches cannot hold it for ever.
+    may_join_here: bool,
+    may_join_replicas: bool,
+    has_prepared: bool,
+}
+
+enum Candidate {
+    Here(SharedFetch),
+    Remote(RemoteFetch, Vec<Arc<str>>),
+}
+
+impl<'a> Search<'a> {
+    /// Reads the disk and Redis, if the plan wants that.
+    pub async fn begin(
+        transaction: &'a Transaction,
+        Lookup { keys, on_disk, in_redis }: Lookup<'_>,
+    ) -> Self {
+        let (backend, mut replicas) = (&transaction.backend, ReplicaView::default());
+        let loaded = if on_disk {
+            backend.cache.load(keys, |key| backend.group_of(key)).await
+        } else {
+            Vec::new()
+        };
+        if in_redis {
+            replicas.pull(backend, keys).await;
+        }
+        let found =
+            keys.iter().map(|key| Found { key: key.clone(), entry: None, joinable: Vec::new() });
+        let (arrived, may_join) =
+            (transaction.arrived(), !transaction.context.directives.only_if_cached);
+        Self {
+            transaction,
+            state: PlanState {
+                found: found.collect(),
+                received: Vec::new(),
+                round: 0,
+                arrived,
+                resumed: None,
+                now: arrived,
+            },
+            held: loaded.into_iter().collect(),
+            candidates: Vec::new(),
+            replicas,
+            may_join_here: may_join,
+            may_join_replicas: may_join,
+            has_prepared: false,
+        }
+    }
+
+    /// Reads memory and the in-flight map.
+    pub fn look_up(
+        &mut self,
+        in_flight: &LockedInFlight<'_, FlightInfo, Arc<Fetched>>,
+    ) -> &PlanState {
+        self.candidates.clear();
+        let mut found = std::mem::take(&mut self.state.found);
+        for Found { key, entry, joinable } in &mut found {
+            *entry = self.entry(key);
+            joinable.clear();
+            if let Some(remote) =
+                self.replicas.elsewhere.get(key).filter(|_| self.may_join_replicas).copied()
+            {
+                joinable.push(self.offer_remote(remote, key));
+            }
+            for flight in in_flight.get(key) {
+                self.transaction.note_in_flight(&flight.call);
+                if self.may_join_here && self.is_joinable(flight, key, entry.as_ref()) {
+                    joinable.push(self.offer(flight));
+                }
+            }
+        }
+        (self.state.found, self.state.now) = (found, self.transaction.now());
+        &self.state
+    }
+
+    fn entry(&mut self, key: &Arc<str>) -> Option<Entry> {
+        let cache = &self.transaction.backend.cache;
+        let fetched = match (cache.get(key), self.held.get(key)) {
+            (Some(present), Some(held)) if !present.is_same_as(held) => {
+                Some(present.merged_with(held))
+            }
+            (present, held) => present.or_else(|| held.cloned()),
+        };
+        self.held.extend(fetched.clone().map(|entry| (key.clone(), entry)));
+        // On a tie the later one wins.
+        cache.get_derived(key).into_iter().chain(fetched).max_by_key(|entry| entry.newest)
+    }
+
+    /// Whether its response could be served to a request that arrives now. The plan judges its age.
+    fn is_joinable(&self, flight: &SharedFetch, key: &str, stored: Option<&Entry>) -> bool {
+        let (backend, call) = (&self.transaction.backend, &flight.call);
+        let Some((sent, version)) = call.sent().zip(call.version()) else { return true };
+        // A call that has outlasted its timeout was sent before the machine slept. One that hangs
+        // behind an open breaker would keep its waiters from ever probing.
+        let is_barred = call.terms.is_quick && backend.upstream.barred_until(call).is_some();
+        let longest = if is_barred { HANGING } else { backend.upstream.link.timeout };
+        // In a series, a newer write may be for other days.
+        let is_superseded =
+            flight.about.days.is_none() && stored.is_some_and(|entry| entry.newest > version);
+        self.transaction.now().since(sent)
+            < self.transaction.context.directives.oldest().min(longest)
+            && !is_superseded
+            && !backend.cache.is_invalidated(&flight.about.watch, key, version)
+    }
+
+    fn offer(&mut self, flight: &SharedFetch) -> Joinable {
+        let known = self
+            .candidates
+            .iter()
+            .rposition(|it| matches!(it, Candidate::Here(known) if Arc::ptr_eq(known, flight)));
+        let id = known.unwrap_or_else(|| self.add(Candidate::Here(flight.clone())));
+        Joinable {
+            id,
+            sent: flight.call.sent(),
+            is_expensive: flight.about.is_expensive,
+            days: flight.about.days,
+        }
+    }
+
+    fn offer_remote(&mut self, remote: RemoteFetch, key: &Arc<str>) -> Joinable {
+        let known = self
+            .candidates
+            .iter()
+            .rposition(|it| matches!(it, Candidate::Remote(known, _) if *known == remote));
+        let id = known.unwrap_or_else(|| self.add(Candidate::Remote(remote, Vec::new())));
+        if let Candidate::Remote(_, keys) = &mut self.candidates[id] {
+            keys.push(key.clone());
+        }
+        let days = remote.days.map(|(first, last)| Days { first, last });
+        Joinable { id, sent: Some(remote.sent), is_expensive: remote.is_expensive, days }
+    }
+
+    fn add(&mut self, candidate: Candidate) -> usize {
+        self.candidates.push(candidate);
+        self.candidates.len() - 1
+    }
+
+    /// Whether something must be asked before these sub-requests are sent.
+    pub fn must_prepare(&self, fetch: &Fetch) -> bool {
+        let costs_credits = fetch.start.iter().any(|it| it.terms.estimate > 0);
+        (costs_credits && !self.has_prepared && balance::is_needed(self.transaction))
+            || (self.uses_replicas() && self.replicas.must_ask(&fetch.start))
+    }
+
+    pub async fn ask_replicas(&mut self, fetch: Fetch) {
+        self.has_prepared = true;
+        if self.uses_replicas() {
+            self.replicas.claim(&self.transaction.backend, fetch.start).await;
+        }
+    }
+
+    fn uses_replicas(&self) -> bool {
+        self.transaction.backend.cluster.is_some()
+            && !self.transaction.context.directives.oldest().is_zero()
+    }
+
+    pub fn take_claims(&mut self, keys: &[Arc<str>]) -> Vec<Claim> {
+        keys.iter().filter_map(|key| self.replicas.claims.remove(key)).collect()
+    }
+
+    pub fn join(&self, id: usize) -> Option<Wait> {
+        Some(match self.candidates.get(id)? {
+            Candidate::Here(flight) => self.transaction.join(flight),
+            Candidate::Remote(remote, keys) => Wait::Remote(*remote, keys.clone()),
+        })
+    }
+
+    /// Waits for every fetch of this round, and keeps what they bring for the plan's next step.
+    pub async fn wait_for(&mut self, waits: Vec<Wait>) -> Result<(), Problem> {
+        // This releases the claims on keys that are not being fetched after all.
+        self.replicas = ReplicaView::default();
+        let transaction = self.transaction;
+        let results = join_all(waits.iter().map(async |wait| match wait {
+            Wait::Own(flight, _waiter) => transaction.wait(flight, true).await,
+            Wait::Joined(flight, _waiter) => transaction.wait(flight, false).await,
+            Wait::Remote(remote, keys) => {
+                Ok(super::replicas::wait(transaction, *remote, keys).await)
+            }
+        }));
+        let mut has_received = false;
+        for (wait, result) in waits.iter().zip(results.await) {
+            let (received, is_remote) = (result?, matches!(wait, Wait::Remote(..)));
+            self.may_join_replicas &= !is_remote && received.is_none();
+            self.may_join_here &= is_remote || received.is_none();
+            has_received |= received.is_some();
+            self.state.received.extend(received);
+        }
+        if has_received {
+            self.state.round += 1;
+            self.state.resumed.get_or_insert(transaction.now());
+        }
+        Ok(())
+    }
+}

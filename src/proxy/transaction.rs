@@ -1,0 +1,299 @@
+//! One request after a miss: how long it may wait, which calls it has started or joined, and what it spent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::backend::{Backend, Settings, SharedFetch};
+use crate::api::{Answer, ApiRequest, Fetched, Origin, Received, RequestContext, SubRequest};
+use crate::budget::guard;
+use crate::clock::Moment;
+use crate::cluster::RemoteFetch;
+use crate::observe::usage::Outcome;
+use crate::problem::Problem;
+use crate::upstream::{Call, Cause, Fault, Replay, Reservation, Waiter, Waiters};
+use crate::version::Version;
+
+/// Once a call has failed, one retry fits in this. Then a caller with a fallback takes it.
+const ONE_RETRY: Duration = Duration::from_millis(1600);
+/// The same goes for a quick call that has been silent this long.
+pub const HANGING: Duration = Duration::from_secs(5);
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+/// The wall clock gaining this much on the monotonic one means that the machine slept.
+const SLEEP: Duration = Duration::from_secs(60);
+
+pub struct Transaction {
+    pub(super) backend: Arc<Backend>,
+    pub(super) settings: Arc<Settings>,
+    pub(super) context: Arc<RequestContext>,
+    pub(super) request: Arc<dyn ApiRequest>,
+    /// Signalled when it is time to look for a fallback.
+    pub(super) is_troubled: Notify,
+    deadline: Instant,
+    /// If it is a refresh, the version at which it arrived.
+    refresh: Option<Version>,
+    progress: Mutex<TransactionProgress>,
+}
+
+#[derive(Default)]
+struct TransactionProgress {
+    arrived: Moment,
+    started: Vec<Arc<Call>>,
+    joined: Vec<Arc<Call>>,
+    has_joined_a_replica: bool,
+    is_partial: bool,
+    /// Of the calls that were in flight for its data.
+    longest_silence: Duration,
+    /// Kept only by a refresh.
+    fetched: Vec<Arc<Fetched>>,
+}
+
+/// A fetch that a request waits for. Dropping a [`Waiter`] tells the call that one fewer is waiting.
+pub enum Wait {
+    Own(SharedFetch, Waiter),
+    Joined(SharedFetch, Waiter),
+    /// Another replica's, and the keys that it fills.
+    Remote(RemoteFetch, Vec<Arc<str>>),
+}
+
+/// Both clocks, read together.
+pub struct Stopwatch(Moment, Instant);
+
+impl Stopwatch {
+    pub fn has_slept(&self, now: Moment) -> bool {
+        now.since(self.0) > self.1.elapsed() + SLEEP
+    }
+}
+
+impl Transaction {
+    pub(super) fn new(
+        backend: &Arc<Backend>,
+        settings: &Arc<Settings>,
+        context: Arc<RequestContext>,
+        request: Arc<dyn ApiRequest>,
+    ) -> Self {
+        Self {
+            refresh: (context.is_refresh() && request.is_cacheable())
+                .then(|| backend.clock.next_version()),
+            deadline: Instant::now() + backend.upstream.retry.wait_budget,
+            progress: Mutex::new(TransactionProgress {
+                arrived: backend.clock.now(),
+                ..Default::default()
+            }),
+            is_troubled: Notify::new(),
+            backend: backend.clone(),
+            settings: settings.clone(),
+            context,
+            request,
+        }
+    }
+
+    pub fn backend(&self) -> &Backend {
+        &self.backend
+    }
+
+    pub(super) fn now(&self) -> Moment {
+        self.backend.clock.now()
+    }
+
+    pub(super) fn arrived(&self) -> Moment {
+        self.progress.lock().arrived
+    }
+
+    pub(super) fn stopwatch(&self) -> Stopwatch {
+        Stopwatch(self.now(), Instant::now())
+    }
+
+    /// From here on, only what is fresh now will do.
+    pub(super) fn start_again(&self) {
+        self.progress.lock().arrived = self.now();
+    }
+
+    /// The wait budget bounds the queue and the back-offs. Where a call may be a stream, one that is
+    /// on the wire has only its own time limit.
+    pub(super) async fn within_deadline(
+        &self,
+        work: impl Future<Output = Result<Answer, Problem>>,
+    ) -> Result<Answer, Problem> {
+        let (upstream, mut work, mut deadline) =
+            (&self.backend.upstream, std::pin::pin!(work), self.deadline);
+        loop {
+            match tokio::time::timeout_at(deadline, &mut work).await {
+                Ok(result) => return result,
+                Err(_) if upstream.link.has_streams && self.is_on_the_wire() => {
+                    deadline = Instant::now() + Duration::from_secs(1)
+                }
+                Err(_) => return Err(Problem::out_of_time(upstream.retry.wait_budget)),
+            }
+        }
+    }
+
+    pub(super) fn fallback_deadline(&self, extra: Duration) -> Instant {
+        self.deadline.max(Instant::now()) + extra
+    }
+
+    fn is_on_the_wire(&self) -> bool {
+        let progress = self.progress.lock();
+        progress.started.last().or(progress.joined.last()).is_some_and(|call| call.sent().is_some())
+    }
+
+    /// Passes each sub-request through the consumer's guards, and sets its credits aside.
+    pub(super) fn reserve(
+        &self,
+        sub_requests: Vec<SubRequest>,
+        is_partial: bool,
+    ) -> Result<Vec<(Arc<Call>, Reservation, Waiter, SubRequest)>, Problem> {
+        if self.context.directives.only_if_cached {
+            return Err(Problem::not_cached());
+        }
+        let (account, consumer, now) =
+            (&self.context.caller.account, &self.context.caller.consumer, self.now());
+        let mut unreserved: i64 = sub_requests.iter().map(|it| it.terms.estimate).sum();
+        let reserve = |sub_request: SubRequest| {
+            let check = |ledger: &mut _| {
+                guard::check(consumer, &self.settings.consumers, ledger, unreserved, now)
+            };
+            let reservation =
+                account.reserve(&consumer.lane.name, sub_request.terms.estimate, check)?;
+            unreserved -= sub_request.terms.estimate;
+            let (waiters, waiter) = Waiters::new(&consumer.lane, self.deadline);
+            let payer =
+                consumer.payer(self.request.endpoint(), account.balance(now).map(|it| it.limit));
+            let call =
+                Arc::new(Call::new(account.clone(), payer, waiters, sub_request.terms.clone()));
+            Ok((call, reservation, waiter, sub_request))
+        };
+        let reserved: Vec<_> =
+            sub_requests.into_iter().map(reserve).collect::<Result<_, Problem>>()?;
+        let mut progress = self.progress.lock();
+        progress.started.extend(reserved.iter().map(|(call, ..)| call.clone()));
+        progress.is_partial |= is_partial;
+        Ok(reserved)
+    }
+
+    pub(super) fn join(&self, flight: &SharedFetch) -> Wait {
+        self.progress.lock().joined.push(flight.call.clone());
+        Wait::Joined(
+            flight.clone(),
+            flight.call.waiters.join(&self.context.caller.consumer.lane, self.deadline),
+        )
+    }
+
+    pub(super) fn note_in_flight(&self, call: &Call) {
+        let silence = call.sent().map(|sent| self.now().since(sent)).unwrap_or_default();
+        let mut progress = self.progress.lock();
+        progress.longest_silence = progress.longest_silence.max(silence);
+    }
+
+    pub(super) fn note_joined_a_replica(&self) {
+        self.progress.lock().has_joined_a_replica = true;
+    }
+
+    /// `None` if the fetch was another request's, and failed for a reason that need not be this one's.
+    pub(super) async fn wait(
+        &self,
+        flight: &SharedFetch,
+        is_own: bool,
+    ) -> Result<Option<Received>, Problem> {
+        let result = tokio::select! {
+            biased;
+            result = flight.result() => result,
+            never = self.signal_trouble(&flight.call) => never,
+        };
+        let is_same_request = is_own || *flight.about.started_for == *self.request.key();
+        match result {
+            // A stream holds its permit for as long as it is kept, and only its own request can read it.
+            Ok(fetched) if !is_own && fetched.stream.is_some() => {
+                Ok(Some(Received { fetched: Arc::default(), is_own }))
+            }
+            Ok(fetched) => {
+                self.progress.lock().fetched.extend(self.refresh.map(|_| fetched.clone()));
+                Ok(Some(Received { fetched, is_own }))
+            }
+            Err(fault) if fault.is_personal() && !is_own => Ok(None),
+            Err(Fault::TooLarge { .. } | Fault::Cut { .. }) if !is_same_request => Ok(None),
+            Err(fault) => Err(self.problem(&fault, &flight.call)),
+        }
+    }
+
+    /// Never returns.
+    async fn signal_trouble<T>(&self, call: &Call) -> T {
+        // A caller who finds a call already hanging does not sit through the whole wait again.
+        let silence = self.progress.lock().longest_silence;
+        let patience = HANGING.saturating_sub(silence).max(LEAST_PATIENCE);
+        let failing = async {
+            // A reset that fits the wait budget is worth waiting for.
+            if call.setback().await == Some(Cause::Reset) {
+                return std::future::pending().await;
+            }
+            tokio::time::sleep(ONE_RETRY).await;
+        };
+        tokio::select! {
+            () = failing => {}
+            () = call.hanging(patience) => {}
+        }
+        self.is_troubled.notify_one();
+        std::future::pending().await
+    }
+
+    fn problem(&self, fault: &Fault, call: &Call) -> Problem {
+        let problem = Problem::of_fault(fault, self.context.caller.consumer.name(), self.now());
+        match fault {
+            Fault::Abandoned if self.context.has_body => Problem::request(
+                StatusCode::BAD_REQUEST,
+                "the request's body was cut short or stalled; send it again",
+            ),
+            Fault::Network { sent: true, .. } | Fault::Cut { .. }
+                if call.terms.replay == Replay::OnlyIfRefused =>
+            {
+                let message = format!(
+                    "no whole answer came ({fault}), but the request may have been carried out; check before you send it again"
+                );
+                Problem { message, ..problem }
+            }
+            _ => problem,
+        }
+    }
+
+    pub(super) fn calls_for_fallback(&self, result: &Result<Answer, Problem>) -> bool {
+        let directives = self.context.directives;
+        match result {
+            Ok(answer) => answer.fetched().is_some_and(|fetched| fetched.is_failure),
+            Err(problem) => {
+                problem.is_outage || (directives.only_if_cached && directives.max_stale.is_some())
+            }
+        }
+    }
+
+    /// If this was a refresh and it brought something to store: its version, and its responses.
+    pub(super) fn refreshed(&self, answer: &Answer) -> Option<(Version, Vec<Arc<Fetched>>)> {
+        let is_new = matches!(answer.origin, Origin::Cache | Origin::Upstream(_))
+            && !answer.fetched().is_some_and(|it| it.writes.is_empty());
+        let fetched = std::mem::take(&mut self.progress.lock().fetched);
+        Some((self.refresh.filter(|_| is_new)?, fetched))
+    }
+
+    /// What this request was billed.
+    pub(super) fn cost(&self) -> i64 {
+        self.progress.lock().started.iter().map(|call| call.cost()).sum()
+    }
+
+    pub(super) fn outcome(&self, answer: &Answer) -> Outcome {
+        let progress = self.progress.lock();
+        let has_joined = !progress.joined.is_empty() || progress.has_joined_a_replica;
+        match &answer.origin {
+            Origin::Stale | Origin::StaleWhileRevalidate => Outcome::Stale,
+            Origin::Provider => Outcome::Fallback,
+            _ if !self.request.is_cacheable() => Outcome::Bypass,
+            _ if progress.started.is_empty() && has_joined => Outcome::Collapsed,
+            _ if progress.started.is_empty() => Outcome::Hit,
+            Origin::Cache if has_joined => Outcome::Partial,
+            _ if progress.is_partial => Outcome::Partial,
+            _ => Outcome::Miss,
+        }
+    }
+}
