@@ -3,8 +3,8 @@
 Hits are due every millisecond and timed from when they were due, so a stall counts against every
 request that it holds up. A load generator that waits for each answer would count it once.
 
-The answer is a past day's whole chain, recorded from the simulator and replayed by a stand-in, so
-that making it takes no CPU from the daemon. The stand-in and the big caller are separate processes
+The answer is a past day's whole chain, recorded from the simulator and replayed by a mock, so
+that making it takes no CPU from the daemon. The mock and the big caller are separate processes
 at the lowest priority. Nothing is pinned: the daemon runs as a user would run it.
 """
 
@@ -57,7 +57,7 @@ def measure(binary: Path, rounds: int) -> Delays:
     huge = gzip.decompress(recorded[urlsplit(HUGE).path].body)
     delays, checksum = Delays(len(huge)), zlib.crc32(huge)
 
-    with _stand_in(recorded) as upstream, ProcessPoolExecutor(1, _FORK, os.nice, (19,)) as caller:
+    with _mock_upstream(recorded) as upstream, ProcessPoolExecutor(1, _FORK, os.nice, (19,)) as caller:
         # Forks the caller now, rather than among the timed hits.
         caller.submit(int).result()
         for _ in range(rounds):
@@ -77,7 +77,7 @@ def _download(daemon: rig.Server) -> str:
 
 
 @contextmanager
-def _stand_in(recorded: Mapping[str, rig.Reply]) -> Iterator[str]:
+def _mock_upstream(recorded: Mapping[str, rig.Reply]) -> Iterator[str]:
     class Replay(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             reply = recorded[urlsplit(self.path).path]

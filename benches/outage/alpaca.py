@@ -1,4 +1,4 @@
-"""A stand-in for Alpaca's snapshots on loopback, with its keys, its rate limit and its zero sides.
+"""A mock for Alpaca's snapshots on loopback, with its keys, its rate limit and its zero sides.
 
 Every symbol trades within a dollar of PRICE, which is far from any price of the simulator's. So a
 price alone tells who sent it, and whether it was halved.
@@ -18,7 +18,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-KEY, SECRET = "stand-in-key-0001", "stand-in-secret-0001"
+KEY, SECRET = "mock-key-0001", "mock-secret-0001"
 PRICE = 5000.0
 CALLS_A_MINUTE = 200
 ONE_SIDED_SHARE = 0.1

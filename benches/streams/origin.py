@@ -1,4 +1,4 @@
-"""A stand-in API on loopback, and the daemon in front of it."""
+"""A mock API on loopback, and the daemon in front of it."""
 
 from __future__ import annotations
 

@@ -113,16 +113,16 @@ impl Cache {
     }
 
     /// Whether a fetch of this version was overtaken by an invalidation or a purge of `key`.
-    pub fn is_invalidated(&self, watch: &Watch, key: &str, version: Version) -> bool {
-        watch.state(key).is_none_or(|state| self.order.lock().is_invalidated(watch, state, version))
+    pub fn is_overtaken(&self, watch: &Watch, key: &str, version: Version) -> bool {
+        watch.state(key).is_none_or(|state| self.order.lock().is_overtaken(watch, state, version))
     }
 
     /// Merges a write into its key's entry. Returns false if it is out of date, and was dropped.
     pub fn store(&self, watch: &Watch, Write { key, entry, keep }: &Write) -> bool {
         let Some(state) = watch.state(key) else { return false };
         let mut order = self.order.lock();
-        let present = self.get(key);
-        if !order.admit(watch, state, entry, present.is_some()) {
+        let present = self.present(&mut order, state);
+        if !order.admit(watch, state, entry) {
             return false;
         }
         if let (Some(disk), Keep::OnDisk) = (&self.disk, keep) {
@@ -133,6 +133,14 @@ impl Cache {
             present.map_or_else(|| entry.clone(), |present| present.merged_with(entry)),
         );
         true
+    }
+
+    fn present(&self, order: &mut WriteOrder, state: &KeyState) -> Option<Entry> {
+        let present = self.get(&state.key);
+        if present.is_none() {
+            order.note_absent(state);
+        }
+        present
     }
 
     fn insert(&self, state: &KeyState, entry: Entry) {
@@ -198,13 +206,14 @@ impl Cache {
                 state.writes()
             };
             let saved = disk.get(key, state.group.group)?;
-            let order = self.order.lock();
-            if order.is_invalidated(watch, state, saved.oldest) {
+            let mut order = self.order.lock();
+            if state.group.outdates(key, saved.oldest) || order.is_purged(watch, key, saved.oldest)
+            {
                 return None;
             }
             if state.writes() == writes {
                 let entry = self
-                    .get(key)
+                    .present(&mut order, state)
                     .map_or_else(|| saved.clone(), |present| present.merged_with(&saved));
                 self.insert(state, entry.clone());
                 return Some(entry);

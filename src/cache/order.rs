@@ -74,29 +74,32 @@ impl WriteOrder {
         })
     }
 
-    /// Whether an invalidation or a purge has overtaken data of this version.
-    pub fn is_invalidated(&self, watch: &Watch, state: &KeyState, version: Version) -> bool {
+    /// Whether a purge that began during `watch` has overtaken data of this version.
+    pub fn is_purged(&self, watch: &Watch, key: &str, version: Version) -> bool {
         let Some(skipped) = watch.first_purge.checked_sub(self.forgotten_purges) else {
             return true;
         };
-        let mut purges = self.purges.iter().skip(skipped);
-        state.group.outdates(&state.key, version)
-            || purges.any(|purge| version < purge.version && (purge.matches)(&state.key))
+        self.purges
+            .iter()
+            .skip(skipped)
+            .any(|purge| version < purge.version && (purge.matches)(key))
     }
 
-    /// Whether `write` may be merged into the cache. `is_present` says that memory has its key.
-    pub fn admit(
-        &mut self,
-        watch: &Watch,
-        state: &KeyState,
-        write: &Entry,
-        is_present: bool,
-    ) -> bool {
-        if !is_present {
-            state.floor.store(state.newest().0, Relaxed);
-        }
+    /// Whether an invalidation or a purge has overtaken a fetch of this version. An invalidation may
+    /// spare a stored segment, but never a fetch that was sent before it.
+    pub fn is_overtaken(&self, watch: &Watch, state: &KeyState, version: Version) -> bool {
+        version.0 < state.group.latest.load(Relaxed) || self.is_purged(watch, &state.key, version)
+    }
+
+    /// To be called when memory is found to lack a key that is about to be filled.
+    pub fn note_absent(&mut self, state: &KeyState) {
+        state.floor.store(state.newest().0, Relaxed);
+    }
+
+    /// Whether `write` may be merged into the cache.
+    pub fn admit(&mut self, watch: &Watch, state: &KeyState, write: &Entry) -> bool {
         if write.oldest.0 < state.floor.load(Relaxed)
-            || self.is_invalidated(watch, state, write.oldest)
+            || self.is_overtaken(watch, state, write.oldest)
         {
             return false;
         }

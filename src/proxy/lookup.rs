@@ -89,7 +89,7 @@ impl<'a> Search<'a> {
             }
             for flight in in_flight.get(key) {
                 self.transaction.note_in_flight(&flight.call);
-                if self.may_join_here && self.is_joinable(flight, key, entry.as_ref()) {
+                if self.may_join_here && self.is_joinable(flight, key) {
                     joinable.push(self.offer(flight));
                 }
             }
@@ -112,7 +112,7 @@ impl<'a> Search<'a> {
     }
 
     /// Whether its response could be served to a request that arrives now. The plan judges its age.
-    fn is_joinable(&self, flight: &SharedFetch, key: &str, stored: Option<&Entry>) -> bool {
+    fn is_joinable(&self, flight: &SharedFetch, key: &str) -> bool {
         let (backend, call) = (&self.transaction.backend, &flight.call);
         let Some((sent, version)) = call.sent().zip(call.version()) else { return true };
         // A call that has outlasted its timeout was sent before the machine slept. One that hangs
@@ -120,12 +120,12 @@ impl<'a> Search<'a> {
         let is_barred = call.terms.is_quick && backend.upstream.barred_until(call).is_some();
         let longest = if is_barred { HANGING } else { backend.upstream.link.timeout };
         // In a series, a newer write may be for other days.
-        let is_superseded =
-            flight.about.days.is_none() && stored.is_some_and(|entry| entry.newest > version);
+        let is_superseded = flight.about.days.is_none()
+            && flight.about.watch.state(key).is_some_and(|state| state.newest() > version);
         self.transaction.now().since(sent)
             < self.transaction.context.directives.oldest().min(longest)
             && !is_superseded
-            && !backend.cache.is_invalidated(&flight.about.watch, key, version)
+            && !backend.cache.is_overtaken(&flight.about.watch, key, version)
     }
 
     fn offer(&mut self, flight: &SharedFetch) -> Joinable {

@@ -13,7 +13,7 @@ use http::{Method, Response};
 
 use super::backend::{Backend, FlightInfo, Settings};
 use super::lookup::Search;
-use super::transaction::{Transaction, Wait};
+use super::transaction::{ReservedCall, Transaction, Wait};
 use super::{balance, respond};
 use crate::api::{
     Answer, ApiRequest, Decision, Delivery, Entry, Fetch, Fetched, Group, Origin, Plan,
@@ -195,7 +195,7 @@ fn next_step(
     // All are reserved before any is started, so that a refusal costs nothing.
     let reserved = transaction.reserve(fetch.start, fetch.is_partial)?;
     let mut waits = Vec::from_iter(fetch.join.into_iter().filter_map(|id| search.join(id)));
-    for (call, reservation, waiter, sub_request) in reserved {
+    for ReservedCall { call, reservation, waiter, sub_request } in reserved {
         let SubRequest { method, headers, keys, days, is_expensive, listed_in, .. } = sub_request;
         let watch =
             Arc::new(backend.watch(keys.iter().chain(listed_in.iter().map(|(index, _)| index))));

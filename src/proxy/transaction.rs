@@ -60,6 +60,14 @@ pub enum Wait {
     Remote(RemoteFetch, Vec<Arc<str>>),
 }
 
+/// A sub-request that the guards have passed, and whose credits are set aside.
+pub struct ReservedCall {
+    pub call: Arc<Call>,
+    pub reservation: Reservation,
+    pub waiter: Waiter,
+    pub sub_request: SubRequest,
+}
+
 /// Both clocks, read together.
 pub struct Stopwatch(Moment, Instant);
 
@@ -146,7 +154,7 @@ impl Transaction {
         &self,
         sub_requests: Vec<SubRequest>,
         is_partial: bool,
-    ) -> Result<Vec<(Arc<Call>, Reservation, Waiter, SubRequest)>, Problem> {
+    ) -> Result<Vec<ReservedCall>, Problem> {
         if self.context.directives.only_if_cached {
             return Err(Problem::not_cached());
         }
@@ -165,12 +173,12 @@ impl Transaction {
                 consumer.payer(self.request.endpoint(), account.balance(now).map(|it| it.limit));
             let call =
                 Arc::new(Call::new(account.clone(), payer, waiters, sub_request.terms.clone()));
-            Ok((call, reservation, waiter, sub_request))
+            Ok(ReservedCall { call, reservation, waiter, sub_request })
         };
         let reserved: Vec<_> =
             sub_requests.into_iter().map(reserve).collect::<Result<_, Problem>>()?;
         let mut progress = self.progress.lock();
-        progress.started.extend(reserved.iter().map(|(call, ..)| call.clone()));
+        progress.started.extend(reserved.iter().map(|it| it.call.clone()));
         progress.is_partial |= is_partial;
         Ok(reserved)
     }

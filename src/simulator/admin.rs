@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::api::{self, Url};
-use super::{SimReply, Simulator, Subscription, Tuning};
+use super::{Revision, SimReply, Simulator, Subscription, Tuning};
 
 #[derive(Deserialize)]
 struct NewAccount {
@@ -18,6 +18,14 @@ struct NewAccount {
 struct Spending {
     token: String,
     credits: i64,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RevisedDay {
+    symbol: String,
+    day: jiff::civil::Date,
+    revision: Revision,
 }
 
 #[derive(Deserialize)]
@@ -48,6 +56,10 @@ fn apply(
         ("POST", "/_sim/spend") => {
             let Spending { token, credits } = serde_json::from_slice(body)?;
             simulator.spend_outside(&token, credits);
+        }
+        ("POST", "/_sim/revise") => {
+            let RevisedDay { symbol, day, revision } = serde_json::from_slice(body)?;
+            simulator.revise(&symbol, day, revision);
         }
         ("POST", "/_sim/script") => simulator.script(serde_json::from_slice(body)?),
         ("DELETE", "/_sim/script") => simulator.clear_script(),

@@ -60,6 +60,18 @@ pub enum Action {
     Dividend(f64),
 }
 
+/// What the vendor now says of one symbol's day. Each replaces the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Revision {
+    /// Each of its volumes is higher by this much. 0 is the original.
+    Corrected(i64),
+    /// It has no bars.
+    Missing,
+    /// Its first bar has a high below its low.
+    Defective,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ScriptRule {
@@ -85,6 +97,10 @@ pub enum ScriptedFault {
     },
     /// A wait, then the normal answer.
     Delay(#[serde(with = "milliseconds")] Duration),
+    /// The answer as it is on arrival, sent only after a wait. Later calls can overtake it.
+    Late(#[serde(with = "milliseconds")] Duration),
+    /// The same, sent when [`super::Simulator::send_withheld`] says so.
+    Withheld,
     /// Closes before any header. Unbilled.
     Disconnect,
     /// Billed: real headers and `Content-Length`, half the body, then the connection closes.

@@ -96,6 +96,18 @@ impl Exchange<'_> {
                 pause(delay).await;
                 (self.answer(None), BodyEnd::Complete)
             }
+            Some(ScriptedFault::Late(delay)) => {
+                let answer = self.answer(None);
+                pause(delay).await;
+                (answer, BodyEnd::Complete)
+            }
+            Some(ScriptedFault::Withheld) => {
+                let (answer, (send, may_send)) =
+                    (self.answer(None), tokio::sync::oneshot::channel());
+                simulator.0.state.lock().withheld.push(send);
+                let _ = may_send.await;
+                (answer, BodyEnd::Complete)
+            }
             Some(ScriptedFault::Disconnect) => return Err(io::ErrorKind::ConnectionAborted.into()),
             Some(ScriptedFault::CutBody) => {
                 (self.answer(None).map(first_half), BodyEnd::Cut(hang_up))

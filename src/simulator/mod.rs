@@ -1,4 +1,4 @@
-//! A stand-in for the Market Data API, so that tests, benchmarks and the demo spend no credits.
+//! A mock of the Market Data API, so that tests, benchmarks and the demo spend no credits.
 //!
 //! It is also the oracle the proxy is checked against. For that reason it shares only the clock and
 //! the calendar with the proxy: a mistake in shared parsing would agree with itself.
@@ -23,7 +23,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 
 pub use self::controls::{
-    Action, LoggedCall, ScriptRule, ScriptedFault, SimReply, Stats, Subscription, Tuning,
+    Action, LoggedCall, Revision, ScriptRule, ScriptedFault, SimReply, Stats, Subscription, Tuning,
 };
 use self::market::World;
 use self::state::SimState;
@@ -102,12 +102,26 @@ impl Simulator {
         self.0.state.lock().gate.let_through(n);
     }
 
+    /// How many [`ScriptedFault::Withheld`] answers are ready and waiting.
+    pub fn withheld(&self) -> usize {
+        self.0.state.lock().withheld.len()
+    }
+
+    pub fn send_withheld(&self) {
+        self.0.state.lock().withheld.clear();
+    }
+
+    /// Changes the past: a day's bars, and the volume in the quotes of that day.
+    pub fn revise(&self, symbol: &str, day: Date, revision: Revision) {
+        Arc::make_mut(&mut self.0.world.lock()).revise(symbol, day, revision);
+    }
+
     pub fn tune(&self, change: impl FnOnce(&mut Tuning)) {
         Arc::make_mut(&mut self.0.world.lock()).tune(change);
     }
 
     /// Raw prices are on the new scale from `ex_date` on, and adjusted history changes at 09:30
-    /// that day. Earlier raw bars never change.
+    /// that day. Earlier raw bars stay as they are.
     pub fn corporate_action(&self, symbol: &str, ex_date: Date, action: Action) {
         Arc::make_mut(&mut self.0.world.lock()).add_action(symbol, ex_date, action);
     }

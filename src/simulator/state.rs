@@ -15,6 +15,8 @@ pub struct SimState {
     pub accounts: SimAccounts,
     pub script: Vec<ScriptRule>,
     pub gate: Gate,
+    /// Answers that are ready. Each is sent when its sender is dropped.
+    pub withheld: Vec<oneshot::Sender<()>>,
     log: VecDeque<LoggedCall>,
 }
 

@@ -56,7 +56,7 @@ async fn the_order_is_cache_primary_providers_memory_disk_and_then_the_error() {
 #[tokio::test]
 async fn a_provider_that_is_not_listed_is_never_asked() {
     let world = World::at(TUESDAY).await;
-    let finnhub = StandIn::start("finnhub", &world).await;
+    let finnhub = MockProvider::start("finnhub", &world).await;
     let daemon = launch_with_keys(&world, &finnhub.settings()).await;
     world.fail_always("/v1/", error(500));
     assert_eq!(daemon.get(QUOTE).await.status, 500);

@@ -32,29 +32,29 @@ const CLOSE: u16 = 16 * 60;
 const LATE: u16 = 20 * 60;
 
 /// Status, content type and body.
-type Answer = (u16, &'static str, String);
+type MockResponse = (u16, &'static str, String);
 
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct ProviderCall {
     pub target: String,
     pub headers: HeaderMap,
     at: Moment,
 }
 
 #[derive(Default)]
-struct State {
-    seen: Vec<Seen>,
-    scripted: Option<Answer>,
+struct MockState {
+    seen: Vec<ProviderCall>,
+    scripted: Option<MockResponse>,
     lacking: Vec<String>,
     sides: Option<(f64, f64)>,
 }
 
 #[derive(Clone)]
-pub struct StandIn {
+pub struct MockProvider {
     pub name: &'static str,
     url: String,
     clock: Clock,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<MockState>>,
     held: watch::Sender<bool>,
 }
 
@@ -63,11 +63,11 @@ pub async fn with_providers<const N: usize>(
     time: &str,
     names: [&'static str; N],
     settings: &str,
-) -> (World, Daemon, [StandIn; N]) {
+) -> (World, Daemon, [MockProvider; N]) {
     let (world, mut providers) = (World::at(time).await, Vec::new());
     let mut settings = format!("fallback.providers = {names:?}\n{settings}\n");
     for name in names {
-        let provider = StandIn::start(name, &world).await;
+        let provider = MockProvider::start(name, &world).await;
         settings += &provider.settings();
         providers.push(provider);
     }
@@ -80,7 +80,7 @@ pub async fn in_outage<const N: usize>(
     time: &str,
     names: [&'static str; N],
     settings: &str,
-) -> (World, Daemon, [StandIn; N]) {
+) -> (World, Daemon, [MockProvider; N]) {
     let (world, daemon, providers) = with_providers(time, names, settings).await;
     world.fail_always("/v1/", error(500));
     (world, daemon, providers)
@@ -111,7 +111,7 @@ impl Reply {
     }
 }
 
-impl StandIn {
+impl MockProvider {
     pub async fn start(name: &'static str, world: &World) -> Self {
         let ((listener, url), (state, held)) = (bind().await, Default::default());
         let provider = Self { name, url, clock: world.clock.clone(), state, held };
@@ -128,7 +128,7 @@ impl StandIn {
         format!("fallback.{name}.url = '{url}'\nfallback.{name}.min_interval = '0s'\n")
     }
 
-    pub fn seen(&self) -> Vec<Seen> {
+    pub fn seen(&self) -> Vec<ProviderCall> {
         self.state.lock().seen.clone()
     }
 
@@ -155,9 +155,9 @@ impl StandIn {
         self.state.lock().lacking.push(symbol.to_owned());
     }
 
-    /// Alpaca's bid and ask.
-    pub fn quote_sides(&self, bid: f64, ask: f64) {
-        self.state.lock().sides = Some((bid, ask));
+    /// Alpaca's bid and request.
+    pub fn quote_sides(&self, bid: f64, request: f64) {
+        self.state.lock().sides = Some((bid, request));
     }
 
     /// While this is on, calls arrive and get no answer.
@@ -166,12 +166,12 @@ impl StandIn {
     }
 
     async fn serve(self, uri: Uri, headers: HeaderMap) -> Response {
-        let seen = Seen { target: uri.to_string(), headers, at: self.clock.now() };
+        let seen = ProviderCall { target: uri.to_string(), headers, at: self.clock.now() };
         self.state.lock().seen.push(seen.clone());
         self.held.subscribe().wait_for(|is_held| !is_held).await.unwrap();
         let (state, now) = (self.state.lock(), self.clock.now());
         let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-        let ask = Ask {
+        let request = MockRequest {
             path: uri.path(),
             query: query.into_owned().collect(),
             headers: &seen.headers,
@@ -180,10 +180,10 @@ impl StandIn {
         };
         let (status, content_type, body) =
             state.scripted.clone().unwrap_or_else(|| match self.name {
-                "alpaca" => ask.alpaca(),
-                "finnhub" => ask.finnhub(),
-                "yahoo" => ask.yahoo(),
-                _ => ask.polygon(),
+                "alpaca" => request.alpaca(),
+                "finnhub" => request.finnhub(),
+                "yahoo" => request.yahoo(),
+                _ => request.polygon(),
             });
         (StatusCode::from_u16(status).unwrap(), [("content-type", content_type)], body)
             .into_response()
@@ -229,29 +229,29 @@ impl Trade {
     }
 }
 
-struct Ask<'a> {
+struct MockRequest<'a> {
     path: &'a str,
     query: HashMap<String, String>,
     headers: &'a HeaderMap,
-    state: &'a State,
+    state: &'a MockState,
     now: Moment,
 }
 
-fn answer(status: u16, body: Value) -> Answer {
+fn answer(status: u16, body: Value) -> MockResponse {
     (status, JSON, body.to_string())
 }
 
-fn page(status: u16) -> Answer {
+fn page(status: u16) -> MockResponse {
     (status, HTML, format!("<html><body><h1>{status}</h1></body></html>"))
 }
 
-impl Ask<'_> {
+impl MockRequest<'_> {
     fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
 
     fn is_over(&self, a_minute: usize) -> bool {
-        let is_recent = |seen: &&Seen| self.now.since(seen.at) < Duration::from_secs(60);
+        let is_recent = |seen: &&ProviderCall| self.now.since(seen.at) < Duration::from_secs(60);
         self.state.seen.iter().filter(is_recent).count() > a_minute
     }
 
@@ -262,7 +262,7 @@ impl Ask<'_> {
             && !self.state.lacking.iter().any(|lacked| lacked == symbol)
     }
 
-    fn alpaca(&self) -> Answer {
+    fn alpaca(&self) -> MockResponse {
         let keys = (self.header("apca-api-key-id"), self.header("apca-api-secret-key"));
         if keys != (KEYS[0].1, KEYS[1].1) {
             return page(401);
@@ -280,7 +280,7 @@ impl Ask<'_> {
         let feed = &*self.query["feed"];
         let now = self.now - Duration::from_secs(if feed == "delayed_sip" { 900 } else { 0 });
         let (trade, daily) = (Trade::extended(now), Trade::regular(now));
-        let (bid, ask) = self.state.sides.unwrap_or((trade.price - 0.01, trade.price + 0.03));
+        let (bid, request) = self.state.sides.unwrap_or((trade.price - 0.01, trade.price + 0.03));
         let time = trade.at.timestamp().strftime("%Y-%m-%dT%H:%M:%S%.9fZ").to_string();
         let bar = |close: Trade| {
             let volume = if feed == "iex" { 20_000 } else { 1_000_000 };
@@ -288,7 +288,7 @@ impl Ask<'_> {
         };
         let snapshot = json!({
             "latestTrade": {"p": trade.price, "s": 10, "t": time},
-            "latestQuote": {"bp": bid, "bs": 300, "ap": ask, "as": 200, "t": time},
+            "latestQuote": {"bp": bid, "bs": 300, "ap": request, "as": 200, "t": time},
             "dailyBar": bar(daily),
             "prevDailyBar": bar(daily.close_before()),
         });
@@ -296,7 +296,7 @@ impl Ask<'_> {
         answer(200, known.map(|symbol| (symbol, snapshot.clone())).collect())
     }
 
-    fn finnhub(&self) -> Answer {
+    fn finnhub(&self) -> MockResponse {
         if self.header("x-finnhub-token") != KEYS[2].1 {
             return answer(401, json!({"error": "Invalid API key"}));
         } else if self.is_over(60) {
@@ -319,7 +319,7 @@ impl Ask<'_> {
         answer(200, body)
     }
 
-    fn yahoo(&self) -> Answer {
+    fn yahoo(&self) -> MockResponse {
         let agent = self.header("user-agent");
         if !agent.starts_with("Mozilla/5.0 (compatible; rationd/") || self.is_over(60) {
             return (429, "text/plain", "Too Many Requests\r\n".to_owned());
@@ -353,7 +353,7 @@ impl Ask<'_> {
         answer(200, json!({"chart": {"result": [chart], "error": null}}))
     }
 
-    fn polygon(&self) -> Answer {
+    fn polygon(&self) -> MockResponse {
         if self.header("authorization") != format!("Bearer {}", KEYS[3].1) {
             return answer(401, json!({"status": "ERROR", "error": "Unknown API Key"}));
         } else if self.is_over(5) {

@@ -301,3 +301,31 @@ async fn a_good_symbol_that_finnhub_denies_keeps_its_last_price_and_is_asked_for
     world.advance(10.0);
     assert_eq!(daemon.get(&quotes("SPY,KO")).await.header("age"), "0");
 }
+
+#[tokio::test]
+async fn after_the_close_a_list_measures_its_change_from_that_close() {
+    let (world, daemon, [yahoo]) = in_outage("2026-03-10 19:30", ["yahoo"], "").await;
+    let chart = json!({
+        "meta": {
+            "symbol": "SPY", "regularMarketPrice": 751.71, "previousClose": 745.40,
+            "regularMarketTime": new_york("2026-03-10 16:00").seconds(),
+        },
+        "timestamp": [world.clock.now().seconds()],
+        "indicators": {"quote": [{"close": [f64::from(751.46_f32)]}]},
+    });
+    yahoo.script(200, JSON, &json!({"chart": {"result": [chart], "error": null}}).to_string());
+    assert_eq!(daemon.get(&quotes("SPY")).await.cells("last change"), json!([751.46, -0.25]));
+    assert_eq!(daemon.get(QUOTE).await.cells("last change"), json!([751.46, 6.06]));
+}
+
+#[tokio::test]
+async fn one_exchanges_last_trade_is_never_served_as_the_close() {
+    let regular = format!("{QUOTE}?extended=false");
+    let (_world, daemon, _) = in_outage("2026-03-10 18:00", ["alpaca"], "").await;
+    assert_eq!(daemon.get_with(&regular, &[("cache-control", "max-stale")]).await.status, 500);
+    let (_world, daemon, _) = in_outage("2026-03-10 18:00", ["alpaca", "finnhub"], "").await;
+    assert_eq!(daemon.get(&regular).await.source(), "finnhub");
+    let (_world, daemon, _) =
+        in_outage("2026-03-10 18:00", ["alpaca"], "fallback.alpaca.feed = 'sip'").await;
+    assert_eq!(daemon.get(&regular).await.cells("last"), json!([102]));
+}

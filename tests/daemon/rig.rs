@@ -70,9 +70,11 @@ pub async fn bind() -> (tokio::net::TcpListener, String) {
     (listener, url)
 }
 
-/// The binary, with none of the user's settings, working in `dir`.
+/// The binary, with none of the user's settings, working in `dir`. `RATIOND_BINARY` names another
+/// build, such as an earlier release.
 pub fn rationd(dir: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rationd"));
+    let other_build = std::env::var_os("RATIOND_BINARY");
+    let mut command = Command::new(other_build.unwrap_or(env!("CARGO_BIN_EXE_rationd").into()));
     command.env_clear().env("HOME", dir).env("TZ", "UTC").current_dir(dir).stdin(Stdio::null());
     command
 }
@@ -224,6 +226,16 @@ impl Daemon {
             request.header(*name, *value)
         }))
         .await
+    }
+
+    pub async fn refresh(&self, path: &str) -> Reply {
+        self.get_with(path, &[("cache-control", "no-cache")]).await
+    }
+
+    pub async fn purge(&self, what: Value) {
+        let reply =
+            Reply::of(self.request("POST", "/_rationd/api/purge").body(what.to_string())).await;
+        assert_eq!(reply.status, 200, "{reply:?}");
     }
 
     pub fn spawn_get(&self, path: &str) -> tokio::task::JoinHandle<Reply> {
@@ -401,6 +413,19 @@ impl World {
 
     pub fn fail(&self, times: u32, fault: ScriptedFault) {
         self.api.script(ScriptRule { matching: "/v1/".to_owned(), times: Some(times), fault });
+    }
+
+    /// Starts a request whose upstream answer is made now, but is sent only by `send_withheld`.
+    pub async fn start_slow_call(
+        &self,
+        daemon: &Daemon,
+        target: &str,
+    ) -> tokio::task::JoinHandle<Reply> {
+        let waiting = self.api.withheld();
+        self.fail(1, ScriptedFault::Withheld);
+        let caller = daemon.spawn_get(target);
+        until("the answer is made", async || self.api.withheld() > waiting).await;
+        caller
     }
 
     pub fn fail_always(&self, matching: &str, fault: ScriptedFault) {

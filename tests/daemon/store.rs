@@ -203,3 +203,65 @@ async fn purge_removes_a_symbol_an_endpoint_or_everything() {
     assert_eq!(count(&world, "entries"), 0);
     assert!(memchr::memmem::find(&fs::read(store(&world)).unwrap(), b"1770042600").is_none());
 }
+
+#[tokio::test]
+async fn a_damaged_row_costs_only_that_row() {
+    let (world, mut daemon) = start("").await;
+    let days =
+        Vec::from_iter((0..20).map(|n| format!("/v1/stocks/candles/5/S{n}/?date=2026-02-02")));
+    world.costs(&daemon, &days).await;
+    daemon.stop(Signal::SIGTERM).await;
+    let opens = world.api.oracle(TOKEN, &format!("{}&columns=o", days[7])).body;
+    let mut bytes = fs::read(store(&world)).unwrap();
+    let places = Vec::from_iter(memchr::memmem::find_iter(&bytes, &opens[6..46]));
+    assert!(!places.is_empty());
+    places.into_iter().for_each(|at| bytes[at..at + 8].iter_mut().for_each(|byte| *byte ^= 1));
+    fs::write(store(&world), &bytes).unwrap();
+
+    let daemon = world.start("upstream.verify_token = false").await;
+    assert_eq!(daemon.metric("credits_remaining").await, world.stats().remaining as f64);
+    let costs = world.costs(&daemon, &days).await;
+    assert_eq!((costs[7], costs.iter().sum::<i64>()), (1, 1));
+    daemon.until_logged("a row of the store is damaged").await;
+}
+
+#[tokio::test]
+async fn purging_everything_also_removes_a_store_that_was_set_aside() {
+    let (world, mut daemon) = start("").await;
+    daemon.get(HISTORY).await;
+    daemon.stop(Signal::SIGTERM).await;
+    let mut bytes = fs::read(store(&world)).unwrap();
+    bytes[..16].fill(b'x');
+    fs::write(store(&world), &bytes).unwrap();
+    let copies = || {
+        let files = fs::read_dir(world.dir().join("state"))
+            .unwrap()
+            .map(|file| fs::read(file.unwrap().path()).unwrap());
+        files.filter(|bytes| memchr::memmem::find(bytes, b"1770042600").is_some()).count()
+    };
+    let daemon = world.start("").await;
+    daemon.until_logged("set aside").await;
+    assert_eq!(copies(), 1);
+    daemon.purge(serde_json::json!({"all": true})).await;
+    assert_eq!(copies(), 0);
+}
+
+#[tokio::test]
+async fn daily_bars_take_little_more_room_than_their_json() {
+    let (world, mut daemon) = start("").await;
+    let decade = |n| {
+        format!(
+            "/v1/stocks/candles/D/S{n}/?from=2016-01-04&to=2025-12-31&adjustsplits=false&adjustdividends=false"
+        )
+    };
+    let mut json = 0.0;
+    for n in 0..10 {
+        json += daemon.get(&decade(n)).await.body.len() as f64;
+    }
+    let in_memory = daemon.metric("cache_memory_bytes").await / json;
+    daemon.stop(Signal::SIGTERM).await;
+    let on_disk = fs::metadata(store(&world)).unwrap().len() as f64 / json;
+    println!("{in_memory:.2} times their JSON in memory, and {on_disk:.2} times on disk");
+    assert!(in_memory <= 1.5 && on_disk <= 1.5);
+    assert_eq!(world.costs(&world.start("").await, &[decade(3)]).await, [0]);
+}

@@ -231,7 +231,7 @@ async fn calls_keep_the_minimum_interval_and_hits_do_not_wait_for_it() {
 #[tokio::test]
 async fn consumers_have_budgets_price_caps_and_reserves() {
     let web = Web::start(&format!(
-        "{LENDS}upstream.rate = '10/h'
+        "{WITH_TOKEN}upstream.rate = '10/h'
         rules.dear = {{ path = '/dear', cost = 3 }}
         consumers.small = {{ budget = 2, max_request_cost = 2 }}
         consumers.vital = {{ reserve = 5, max_age = '5s' }}"

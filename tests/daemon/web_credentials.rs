@@ -106,12 +106,12 @@ async fn the_token_goes_in_any_header_and_a_consumers_key_never_leaves() {
         ("upstream.token_header = 'X-Api-Key'", "x-api-key", ""),
         ("upstream.token_header = 'X-Pass'\nupstream.token_scheme = 'Key'", "x-pass", "Key "),
     ] {
-        let web = Web::start(&format!("{LENDS}{KEYED}{settings}")).await;
+        let web = Web::start(&format!("{WITH_TOKEN}{KEYED}{settings}")).await;
         web.always(200, "");
         for (sent, arrives) in [
-            (String::new(), LENT),
-            (format!("{name}: {scheme}the-key-of-the-app"), LENT),
-            ("authorization: Bearer the-key-of-the-app".to_owned(), LENT),
+            (String::new(), DAEMON_TOKEN),
+            (format!("{name}: {scheme}the-key-of-the-app"), DAEMON_TOKEN),
+            ("authorization: Bearer the-key-of-the-app".to_owned(), DAEMON_TOKEN),
             (format!("{name}: {scheme}my-own"), "my-own"),
         ] {
             web.ask("POST /a", &sent).await;
@@ -124,25 +124,25 @@ async fn the_token_goes_in_any_header_and_a_consumers_key_never_leaves() {
 #[tokio::test]
 async fn the_token_goes_in_any_parameter() {
     let settings = "upstream.token_parameter = 'apikey'\nupstream.key_parameters = ['user']";
-    let web = Web::start(&format!("{LENDS}{KEYED}{settings}")).await;
+    let web = Web::start(&format!("{WITH_TOKEN}{KEYED}{settings}")).await;
     web.always(200, "");
     for (target, headers, arrives) in [
-        ("/a", "", "/a?apikey=LENT"),
-        ("/a?x=1&apikey=", "", "/a?x=1&apikey=LENT"),
-        ("/a?apikey=the-key-of-the-app&x=1", "", "/a?x=1&apikey=LENT"),
-        ("/a?user=the-key-of-the-app", "", "/a?apikey=LENT"),
-        ("/a?user=ann", "authorization: the-key-of-the-app", "/a?user=ann&apikey=LENT"),
+        ("/a", "", "/a?apikey=DAEMON_TOKEN"),
+        ("/a?x=1&apikey=", "", "/a?x=1&apikey=DAEMON_TOKEN"),
+        ("/a?apikey=the-key-of-the-app&x=1", "", "/a?x=1&apikey=DAEMON_TOKEN"),
+        ("/a?user=the-key-of-the-app", "", "/a?apikey=DAEMON_TOKEN"),
+        ("/a?user=ann", "authorization: the-key-of-the-app", "/a?user=ann&apikey=DAEMON_TOKEN"),
         ("/a?apikey=my-own&x=1", "", "/a?apikey=my-own&x=1"),
     ] {
         web.ask(target, headers).await;
-        assert_eq!(web.last().target, arrives.replace("LENT", "lent%2Ftoken%2B0123456789"));
+        assert_eq!(web.last().target, arrives.replace("DAEMON_TOKEN", "lent%2Ftoken%2B0123456789"));
         assert_eq!(web.last().header("authorization"), "");
     }
 }
 
 #[tokio::test]
 async fn a_web_page_cannot_borrow_the_token() {
-    let web = Web::start(LENDS).await;
+    let web = Web::start(WITH_TOKEN).await;
     web.always(200, "access-control-allow-origin: *");
     web.ask("POST /a", "origin: http://page.example\ncookie: a").await.assert_ours(403, "web page");
     assert_eq!(web.calls(), 0);
@@ -152,9 +152,9 @@ async fn a_web_page_cannot_borrow_the_token() {
 #[tokio::test]
 async fn a_quoted_token_reaches_no_borrower_log_report_or_file() {
     let settings = "upstream.token_parameter = 'apikey'\nlog.level = 'DEBUG'";
-    let mut web = Web::start(&format!("{LENDS}{ONCE}{settings}")).await;
+    let mut web = Web::start(&format!("{WITH_TOKEN}{ONCE}{settings}")).await;
     web.script(|seen| {
-        let quote = format!("<{} {LENT}>", seen.target);
+        let quote = format!("<{} {DAEMON_TOKEN}>", seen.target);
         let headers = format!("x-echo: é {quote}\nlocation: http://other.example{}", seen.target);
         let packed = rationd::wire::gzip(quote.as_bytes()).unwrap();
         match seen.target.split(['/', '?']).nth(1).unwrap() {
@@ -188,9 +188,9 @@ async fn a_quoted_token_reaches_no_borrower_log_report_or_file() {
 
 #[tokio::test]
 async fn a_borrower_does_not_get_the_token_from_the_entry_of_one_who_has_it() {
-    let web = Web::start(LENDS).await;
+    let web = Web::start(WITH_TOKEN).await;
     web.script(|seen| answer(200, FRESH, seen.header("authorization")));
-    web.ask("/echo", &format!("authorization: Bearer {LENT}")).await;
+    web.ask("/echo", &format!("authorization: Bearer {DAEMON_TOKEN}")).await;
     let borrowed = web.get("/echo").await;
     assert!(borrowed.is_hit());
     assert_clean("a hit", borrowed.body);
@@ -245,7 +245,7 @@ async fn links_lead_back_to_the_daemon_by_the_door_that_each_caller_used() {
 
 #[tokio::test]
 async fn a_link_has_the_callers_own_parameter_and_nobody_elses() {
-    let web = Web::start(&format!("{LENDS}{KEYED}upstream.token_parameter = 'apikey'")).await;
+    let web = Web::start(&format!("{WITH_TOKEN}{KEYED}upstream.token_parameter = 'apikey'")).await;
     web.script(|seen| answer(200, &format!("{FRESH}\nlink: <{}&page=2>", seen.target), ""));
     for own in ["?apikey=the-key-of-the-app", "", "?apikey=my-own"] {
         let link = format!("</items?page=2{}>", own.replace('?', "&"));

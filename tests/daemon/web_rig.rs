@@ -14,8 +14,8 @@ use tokio::task::JoinHandle;
 use crate::rig::{Daemon, QUICK, Reply, TUESDAY, World, bind, until};
 
 /// The daemon's own token.
-pub const LENT: &str = "lent/token+0123456789";
-pub const LENDS: &str = "upstream.token = 'lent/token+0123456789'\n";
+pub const DAEMON_TOKEN: &str = "lent/token+0123456789";
+pub const WITH_TOKEN: &str = "upstream.token = 'lent/token+0123456789'\n";
 pub const ONCE: &str = "retry.max_retries = 0\n";
 pub const FRESH: &str = "cache-control: max-age=60";
 /// An origin that sends this closes the connection without a word.

@@ -57,7 +57,7 @@ async fn assert_pattern(socket: &mut (impl AsyncRead + Unpin), length: usize) {
 
 #[tokio::test]
 async fn each_part_arrives_before_the_next_is_sent_and_none_is_stored() {
-    let web = Web::start(LENDS).await;
+    let web = Web::start(WITH_TOKEN).await;
     for headers in [
         "content-type: Text/Event-Stream; charset=utf-8\ncache-control: max-age=60",
         "content-type: application/x-ndjson",
@@ -93,7 +93,7 @@ async fn a_stream_holds_its_permit_until_it_ends() {
 
 #[tokio::test]
 async fn the_permit_comes_back_when_either_end_hangs_up() {
-    for lending in ["", LENDS] {
+    for lending in ["", WITH_TOKEN] {
         let web = Web::start(&format!("{ONE_PERMIT}{lending}")).await;
         let (caller, mut origin) = open_stream(&web).await;
         drop(caller);
@@ -165,7 +165,7 @@ async fn a_caller_that_joined_a_stream_gets_one_of_its_own() {
 
 #[tokio::test]
 async fn a_download_goes_no_faster_than_its_reader() {
-    let web = Web::start(LENDS).await;
+    let web = Web::start(WITH_TOKEN).await;
     let (mut caller, mut origin) = (web.open("/a", "").await, web.next().await);
     origin.send(head(200, &format!("{FRESH}\ncontent-length: {HUGE}"))).await;
     let sent = write_until_blocked(&mut origin.socket).await;

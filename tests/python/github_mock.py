@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-TOKEN = "stand-in-token-0001"
+TOKEN = "mock-token-0001"
 LIMIT = 5000
 
 

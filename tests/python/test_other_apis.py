@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import github
-import github_stand_in
+import github_mock
 import pytest
 
 from scripts import rig
@@ -42,7 +42,7 @@ FAILING_OPTIMAL = {
 
 @pytest.mark.parametrize(
     ("prefix", "consumer", "auth"),
-    [("", "default", github.Auth.Token(github_stand_in.TOKEN)), ("/as/bot", "bot", None)],
+    [("", "default", github.Auth.Token(github_mock.TOKEN)), ("/as/bot", "bot", None)],
     ids=["its own token", "the daemon's token"],
 )
 def test_pygithub_pages_through_the_daemon_and_pays_once(binary, tmp_path, prefix, consumer, auth):
@@ -50,16 +50,16 @@ def test_pygithub_pages_through_the_daemon_and_pays_once(binary, tmp_path, prefi
     clock.write_text("+0")
     settings = {
         "RATIOND_UPSTREAM__PROFILE": "http",
-        **({} if auth else {"RATIOND_UPSTREAM__TOKEN": github_stand_in.TOKEN}),
+        **({} if auth else {"RATIOND_UPSTREAM__TOKEN": github_mock.TOKEN}),
         "LD_PRELOAD": rig.shifted_clock(rig.TUESDAY)["LD_PRELOAD"],
         "FAKETIME_TIMESTAMP_FILE": str(clock),
         "FAKETIME_NO_CACHE": "1",
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
     }
-    with github_stand_in.serve(issues=95) as api, rig.daemon(binary, api.url, settings) as daemon:
+    with github_mock.serve(issues=95) as api, rig.daemon(binary, api.url, settings) as daemon:
 
         def one_pass():
-            """The statuses that the stand-in gave, and the quota that the client believes in."""
+            """The statuses that the mock gave, and the quota that the client believes in."""
             api.calls.clear()
             client = github.Github(
                 base_url=daemon.url + prefix, auth=auth, lazy=True, seconds_between_requests=0

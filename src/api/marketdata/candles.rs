@@ -209,10 +209,19 @@ impl DayByDay<'_> {
             self.response.same_as_before(part, &rows).is_some_and(|before| self.confirms(&before))
         };
 
+        let is_known_gap = || {
+            (self.has_neighbour(Edge::Start) && self.has_neighbour(Edge::End))
+                || self
+                    .response
+                    .same_as_before(part, &rows)
+                    .is_some_and(|before| before.freshness.is_history())
+        };
+
         let (freshness, proof) = match (day, self.found.first().zip(self.found.last())) {
             (None, _) if self.series.most_bars[part] == 0 && self.rows() != ROW_CAP => {
                 settled(false)
             }
+            (None, None) if is_final && is_known_gap() => settled(true),
             (None, None) => unsettled(Proof::Proven),
             // The vendor may yet fill a trading day that it has no bars for.
             (None, Some((first, last))) if first.date < date && date < last.date => settled(true),

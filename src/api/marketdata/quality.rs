@@ -2,6 +2,7 @@
 //! again before it counts as final.
 
 use super::calendar::Calendar;
+use super::dates::{When, add_days};
 use super::query::Query;
 use super::table::Table;
 use super::window::{DayRows, by_day};
@@ -72,7 +73,17 @@ pub fn is_doubtful(query: &Query, table: &Table, calendar: &Calendar) -> bool {
         // A request by count or by time of day cuts its first and last day itself.
         let irregular = irregular_days(&days);
         let inner = irregular.get(1..days.len().saturating_sub(1)).unwrap_or_default();
-        days.windows(2).any(skips_a_day)
+        let asked =
+            |names: &[&str]| names.iter().find_map(|name| When::parse(query.get(name)?).date());
+        let first_asked = asked(&["from", "date"]).and_then(|day| calendar.days_from(day).next());
+        let last_asked =
+            asked(&["to", "date"]).and_then(|day| calendar.days_before(add_days(day, 1)).next());
+        let starts_late =
+            first_asked.zip(days.first()).is_some_and(|(asked, first)| asked < first.date);
+        let ends_early = last_asked.zip(days.last()).is_some_and(|(asked, last)| last.date < asked);
+        starts_late
+            || ends_early
+            || days.windows(2).any(skips_a_day)
             || inner.contains(&true)
             || days.iter().zip(&irregular).any(|(day, is)| *is && !day.is_unbroken)
     };

@@ -4,6 +4,7 @@
 use super::session::{Tick, TradingSession};
 use super::stock::Stock;
 use super::{CENT, Price};
+use crate::simulator::Revision;
 
 const SECONDS_BETWEEN_SAMPLES: usize = 30 * 60;
 
@@ -53,7 +54,9 @@ pub fn daily(stock: &Stock, tick: Tick) -> Option<Bar> {
     let (low, high) = samples.fold((close, close), |(low, high), p| (low.min(p), high.max(p)));
     let (above, below) = wicks(stock, session.midnight, open / 400);
     let (start, volume) = (session.midnight, stock.volume(tick));
-    Some(Bar { start, open, high: high + above, low: low - below, close, volume })
+    let mut bar = Bar { start, open, high: high + above, low: low - below, close, volume };
+    spoil_if_defective(stock, session, &mut bar);
+    Some(bar)
 }
 
 /// The session's bars of `minutes` each, counted from its open, as they stand at `tick`.
@@ -71,7 +74,15 @@ pub fn intraday(stock: &Stock, tick: Tick, minutes: i64) -> Vec<Bar> {
             _ => bars.push(Bar { start, ..minute }),
         }
     }
+    bars.iter_mut().for_each(|bar| bar.volume += stock.volume_correction(session.date));
+    bars.first_mut().into_iter().for_each(|bar| spoil_if_defective(stock, session, bar));
     bars
+}
+
+fn spoil_if_defective(stock: &Stock, session: TradingSession, bar: &mut Bar) {
+    if stock.revision(session.date) == Some(Revision::Defective) {
+        bar.high = bar.low - CENT;
+    }
 }
 
 fn minute(stock: &Stock, tick: Tick, start: i64) -> Option<Bar> {
@@ -89,7 +100,9 @@ fn minute(stock: &Stock, tick: Tick, start: i64) -> Option<Bar> {
 
 fn trades_in(stock: &Stock, session: TradingSession) -> bool {
     let idle = stock.is_thin && stock.noise.at(session.midnight).at(0).below(7) == 0;
-    session.date >= stock.first_day && !idle
+    session.date >= stock.first_day
+        && !idle
+        && stock.revision(session.date) != Some(Revision::Missing)
 }
 
 /// How far a bar reaches past its samples. Highs have fractions of a cent, as real prints do.

@@ -1,5 +1,5 @@
-//! An invented market. Every number is a function of symbol, time and corporate actions alone, so
-//! that two answers can be compared row by row whatever else each was asked.
+//! An invented market. Every number is a function of symbol, time, corporate actions and
+//! revisions, so that two answers can be compared row by row whatever else each was asked.
 
 pub mod bars;
 pub mod noise;
@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use jiff::civil::Date;
 
 use self::stock::{Event, Stock, Symbol};
-use super::{Action, Tuning};
+use super::{Action, Revision, Tuning};
 use crate::api::marketdata::calendar::Calendar;
 
 /// Ten-thousandths of a dollar.
@@ -30,6 +30,7 @@ pub struct World {
     pub tuning: Tuning,
     pub calendar: Calendar,
     events: HashMap<Symbol, Vec<Event>>,
+    revisions: HashMap<Symbol, HashMap<Date, Revision>>,
 }
 
 impl World {
@@ -46,8 +47,18 @@ impl World {
         self.events.entry(symbol).or_default().push(event);
     }
 
+    pub fn revise(&mut self, symbol: &str, day: Date, revision: Revision) {
+        if let Some(symbol) = Symbol::parse(symbol) {
+            self.revisions.entry(symbol).or_default().insert(day, revision);
+        }
+    }
+
     /// `None` if the symbol is well formed but not listed.
     pub fn stock(&self, symbol: Symbol) -> Option<Stock<'_>> {
-        Stock::listed(symbol, self.events.get(&symbol).map_or(&[], Vec::as_slice))
+        Stock::listed(
+            symbol,
+            self.events.get(&symbol).map_or(&[], Vec::as_slice),
+            self.revisions.get(&symbol),
+        )
     }
 }

@@ -1,6 +1,8 @@
 //! Symbols and their prices. A symbol's spelling decides how it behaves, so that a test gets an
 //! unknown (`ZZ…`), thinly traded (`THIN…`) or newly listed (`NEW…`) one with no set-up.
 
+use std::collections::HashMap;
+
 use jiff::civil::{Date, date};
 
 use super::noise::Noise;
@@ -8,7 +10,7 @@ use super::session::{Tick, midnight};
 use super::{CENT, Price, dollars};
 use crate::api::marketdata::calendar::OPEN;
 use crate::clock::Moment;
-use crate::simulator::Action;
+use crate::simulator::{Action, Revision};
 
 const HISTORY_BEGINS: Date = date(1990, 1, 2);
 const NEW_LISTINGS_BEGIN: Date = date(2026, 2, 2);
@@ -70,10 +72,15 @@ pub struct Stock<'a> {
     /// The level its price wanders around, in cents.
     level: f64,
     events: &'a [Event],
+    revisions: Option<&'a HashMap<Date, Revision>>,
 }
 
 impl<'a> Stock<'a> {
-    pub fn listed(symbol: Symbol, events: &'a [Event]) -> Option<Self> {
+    pub fn listed(
+        symbol: Symbol,
+        events: &'a [Event],
+        revisions: Option<&'a HashMap<Date, Revision>>,
+    ) -> Option<Self> {
         let name = symbol.as_str();
         let noise = Noise::of(name);
         (!name.starts_with("ZZ")).then(|| Self {
@@ -83,6 +90,7 @@ impl<'a> Stock<'a> {
             is_thin: name.starts_with("THIN"),
             level: (6_000 + noise.below(54_000)) as f64,
             events,
+            revisions,
         })
     }
 
@@ -104,6 +112,15 @@ impl<'a> Stock<'a> {
         let pace = self.pace();
         let today = pace + self.noise.at(tick.session.midnight).below(pace);
         today * (tick.second.min(tick.session.close) - tick.session.open + 1)
+            + self.volume_correction(tick.session.date)
+    }
+
+    pub fn revision(&self, day: Date) -> Option<Revision> {
+        self.revisions?.get(&day).copied()
+    }
+
+    pub fn volume_correction(&self, day: Date) -> i64 {
+        if let Some(Revision::Corrected(more)) = self.revision(day) { more } else { 0 }
     }
 
     /// Shares a second on a slow day.
