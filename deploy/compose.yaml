@@ -3,7 +3,7 @@ services:
   rationd:
     build: ..
     environment:
-      # For Prometheus and the published port. Only loopback may borrow the token even so.
+      # For Prometheus and the published port. Only loopback may use the token even so.
       RATIOND_SERVER__LISTEN: 0.0.0.0:7284
       RATIOND_UPSTREAM__TOKEN_FILE: /run/secrets/token
     secrets: [token]

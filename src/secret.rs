@@ -52,7 +52,7 @@ impl fmt::Display for Secret {
         let text = self.expose();
         out.write_str("****")?;
         let shown = if text.len() > 8 { text.len() - 4 } else { text.len() };
-        // The mask lands inside JSON strings and URLs, so it keeps only harmless characters.
+        // The mask ends up inside JSON strings and URLs, so it keeps only harmless characters.
         let harmless =
             |c: char| if c.is_ascii_alphanumeric() || "-_=".contains(c) { c } else { '*' };
         text.chars().skip(shown).map(harmless).try_for_each(|c| out.write_char(c))

@@ -124,17 +124,18 @@ pub fn gzip(plain: &[u8]) -> io::Result<Bytes> {
 }
 
 /// The size that a gzip body's trailer claims. It is a hint: the sender may lie.
-pub fn claimed_plain_size(packed: &[u8]) -> usize {
-    packed.last_chunk().map_or(0, |size| u32::from_le_bytes(*size) as usize)
+pub fn claimed_plain_size(compressed: &[u8]) -> usize {
+    compressed.last_chunk().map_or(0, |size| u32::from_le_bytes(*size) as usize)
 }
 
-/// Stops one byte past `limit`, so that a small body cannot unpack into all of memory.
-pub fn gunzip(packed: &[u8], limit: u64) -> io::Result<Bytes> {
+/// Stops one byte past `limit`, so that a small body cannot decompress into all of memory.
+pub fn gunzip(compressed: &[u8], limit: u64) -> io::Result<Bytes> {
     const BEST_RATIO: usize = 1032;
-    let likely =
-        claimed_plain_size(packed).min(packed.len().saturating_mul(BEST_RATIO)).min(limit as usize);
+    let likely = claimed_plain_size(compressed)
+        .min(compressed.len().saturating_mul(BEST_RATIO))
+        .min(limit as usize);
     let mut plain = Vec::with_capacity(likely);
-    flate2::bufread::MultiGzDecoder::new(packed).take(limit + 1).read_to_end(&mut plain)?;
+    flate2::bufread::MultiGzDecoder::new(compressed).take(limit + 1).read_to_end(&mut plain)?;
     Ok(plain.into_boxed_slice().into())
 }
 

@@ -66,7 +66,7 @@ impl RequestContext {
 
     /// Whether the caller wants new data in the cache, whatever is stored.
     pub fn is_refresh(&self) -> bool {
-        self.directives.oldest().is_zero() && !self.directives.no_store
+        self.directives.age_limit().is_zero() && !self.directives.no_store
     }
 }
 

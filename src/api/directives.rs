@@ -45,7 +45,7 @@ impl Directives {
     }
 
     /// No stored answer of this age or more will do.
-    pub fn oldest(&self) -> Duration {
+    pub fn age_limit(&self) -> Duration {
         if self.no_cache || self.no_store {
             Duration::ZERO
         } else {

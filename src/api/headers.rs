@@ -13,7 +13,7 @@ const PER_HEADER: usize = 200;
 static REQUEST_ID: HeaderName = HeaderName::from_static("cf-ray");
 static COMMON: Interner<HeaderMap> = Interner::new();
 
-/// Reads as a map of all but the request id.
+/// It derefs to every header but `cf-ray`, which [`Headers::all`] includes.
 #[derive(Clone, Debug, Default)]
 pub struct Headers {
     map: Arc<HeaderMap>,

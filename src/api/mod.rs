@@ -119,7 +119,7 @@ pub trait ApiRequest: Send + Sync {
 
     /// The live data that each repeat of this request fetches again, by key and price, for pacing.
     /// `stored` is the entry under [`Self::key`].
-    fn polled(&self, _stored: Option<&Entry>, _now: Moment) -> Vec<(Arc<str>, i64)> {
+    fn live_keys_and_costs(&self, _stored: Option<&Entry>, _now: Moment) -> Vec<(Arc<str>, i64)> {
         Vec::new()
     }
 

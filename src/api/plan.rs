@@ -2,6 +2,9 @@
 //!
 //! A [`Plan`] names some cache keys. The pipeline looks them up and asks the plan for its next
 //! [`Step`]. If that is a fetch, the pipeline carries it out, stores what it brings, and asks again.
+//!
+//! A response goes to its handler as a [`Delivery`] and comes out as [`Fetched`]. Each plan that
+//! waited for it has it as [`Received`], and makes an [`Answer`] of it.
 
 use std::sync::Arc;
 
@@ -121,7 +124,7 @@ pub struct SubRequest {
     /// It may cost so much that a late answer is better than a second call.
     pub is_expensive: bool,
     /// An index that is to list its key from now on, so that narrower requests can join it.
-    pub listed_in: Option<(Arc<str>, Keep)>,
+    pub index_to_update: Option<(Arc<str>, Keep)>,
     /// The group that is invalidated if the upstream may have carried the request out.
     pub changes: Option<Group>,
     /// Validates the response, and says what to store.
@@ -153,6 +156,8 @@ pub struct Fetched {
     /// The upstream is failing or refusing, so a fallback is better than this response.
     pub is_failure: bool,
     pub writes: Vec<Write>,
+    /// The keys whose writes the cache turned away as out of date.
+    pub refused: Vec<Arc<str>>,
     /// Groups that are invalidated together with [`SubRequest::changes`].
     pub also_changed: Vec<Group>,
 }
@@ -165,7 +170,7 @@ pub struct Answer {
 }
 
 pub enum Origin {
-    /// Fresh stored data, or several responses joined.
+    /// Fresh stored data, or an answer assembled from several responses.
     Cache,
     /// The response of one upstream call, as it came.
     Upstream(Arc<Fetched>),
@@ -189,11 +194,6 @@ impl Days {
 
     pub fn contains(self, day: i32) -> bool {
         (self.first..=self.last).contains(&day)
-    }
-
-    pub fn overlap(self, other: Self) -> Option<Self> {
-        let (first, last) = (self.first.max(other.first), self.last.min(other.last));
-        (first <= last).then_some(Self { first, last })
     }
 }
 

@@ -22,7 +22,7 @@ pub struct StoredResponse {
     /// The same body as the upstream compressed it.
     pub gzip: Option<Bytes>,
     pub validity: Validity,
-    /// What it costs direct.
+    /// The credits that it costs without the proxy.
     pub cost: i64,
     /// `None` unless it is known to be valid data.
     pub rows: Option<usize>,

@@ -268,7 +268,7 @@ impl Ledger {
 
     pub fn spent_by_origin(&self, consumer: &str) -> impl Iterator<Item = (u64, i64)> {
         let all = self.elsewhere.iter().chain([(&self.origin, &self.spent)]);
-        all.map(|(origin, tabs)| (*origin, tabs.get(consumer).copied().unwrap_or_default()))
+        all.map(|(origin, spent)| (*origin, spent.get(consumer).copied().unwrap_or_default()))
     }
 
     pub fn held_by(&self, consumer: &str) -> i64 {

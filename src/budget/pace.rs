@@ -1,6 +1,6 @@
 //! Stretches a consumer's `max_age` just enough for its credits to last.
 //!
-//! One refresh of all the live data it watches has a known price, so what it can spend buys a
+//! One refresh of all the live data it watches has a known price, so what it can spend pays for a
 //! known number of refreshes. Those are spread evenly over the time that is left. The sum is done
 //! anew for each request, which corrects for slow polling and for rows that others pay for.
 

@@ -121,7 +121,7 @@ impl Disk {
         // The queue is read first: a change that leaves it meanwhile is then applied twice, not missed.
         let queue = self.queue.lock();
         let (earlier, later) =
-            (queue.being_written.change_to(key, group), queue.next.change_to(key, group));
+            (queue.being_written.effect_on(key, group), queue.next.effect_on(key, group));
         drop(queue);
         later(earlier(self.with_store(|store| store.get(key)).ok().flatten()))
     }

@@ -24,7 +24,7 @@ use crate::api::{Days, Entry, StoredResponse, Validity, Value};
 use crate::clock::Moment;
 use crate::version::Version;
 
-/// Variants past these held no data.
+/// The later cases of this enum stored no data, so they are left out.
 #[derive(Deserialize)]
 enum ItemV1 {
     Response(ResponseV1),

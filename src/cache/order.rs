@@ -50,7 +50,8 @@ struct PurgeState {
     is_done: bool,
 }
 
-/// Taken before data is asked for, and shown when it is stored. It keeps the history of its keys.
+/// Taken before a fetch and passed to `store`, which rejects the write if it is outdated. While it
+/// lives, writes and invalidations of its keys are remembered.
 pub struct Watch {
     keys: HashMap<Arc<str>, Arc<KeyState>>,
     /// The number of the first purge that had not ended when the watch began.
@@ -85,8 +86,8 @@ impl WriteOrder {
             .any(|purge| version < purge.version && (purge.matches)(key))
     }
 
-    /// Whether an invalidation or a purge has overtaken a fetch of this version. An invalidation may
-    /// spare a stored segment, but never a fetch that was sent before it.
+    /// Whether an invalidation or a purge has overtaken a fetch of this version. Such a fetch may hold the
+    /// very days that were corrected, so no new request may join it.
     pub fn is_overtaken(&self, watch: &Watch, state: &KeyState, version: Version) -> bool {
         version.0 < state.group.latest.load(Relaxed) || self.is_purged(watch, &state.key, version)
     }
@@ -99,7 +100,8 @@ impl WriteOrder {
     /// Whether `write` may be merged into the cache.
     pub fn admit(&mut self, watch: &Watch, state: &KeyState, write: &Entry) -> bool {
         if write.oldest.0 < state.floor.load(Relaxed)
-            || self.is_overtaken(watch, state, write.oldest)
+            || state.group.outdates(&state.key, write.oldest)
+            || self.is_purged(watch, &state.key, write.oldest)
         {
             return false;
         }

@@ -52,7 +52,7 @@ impl PendingChanges {
     }
 
     /// What these changes do to one key.
-    pub fn change_to(
+    pub fn effect_on(
         &self,
         key: &str,
         group: Group,

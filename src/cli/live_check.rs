@@ -16,7 +16,7 @@ use crate::api::{Credentials, Directives, RequestContext};
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::proxy::Proxy;
-use crate::proxy::pipeline::{self, Begun, Content, Upload};
+use crate::proxy::pipeline::{self, Content, HitOrMiss, Upload};
 use crate::wire;
 
 struct Case {
@@ -139,8 +139,8 @@ async fn ask(proxy: &Proxy, target: &str, direct: bool) -> CliResult<Response<By
         paced_age: Default::default(),
     };
     Ok(match pipeline::begin(backend, &settings, context) {
-        Begun::Answered(response) => response,
-        Begun::Miss(transaction) => pipeline::answer(&transaction, Upload::default())
+        HitOrMiss::Hit(response) => response,
+        HitOrMiss::Miss(transaction) => pipeline::answer(&transaction, Upload::default())
             .await
             .map(|content| if let Content::Whole(body) = content { body } else { Bytes::new() }),
     })

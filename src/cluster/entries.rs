@@ -72,6 +72,8 @@ impl Cluster {
                 let parts = held.as_ref().and_then(Entry::part_versions);
                 let at_least =
                     held.as_ref().filter(|_| parts.is_none()).map_or(0, |whole| whole.newest.0 + 1);
+                let at_least =
+                    at_least.max(self.unannounced.lock().get(group).map_or(0, |version| version.0));
                 let known: String =
                     parts.iter().flatten().map(|version| format!("{} ", version.0)).collect();
                 let terms = claim_for.and_then(|fetch| serde_json::to_string(&fetch).ok());

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 use super::connection::{ACCOUNT, MEMBER, RedisSession};
 use super::{Cluster, Notice, allocation};
+use crate::api::Group;
 use crate::budget::ledger::Ledger;
 use crate::upstream::Account;
 use crate::version::Version;
@@ -146,6 +147,17 @@ impl LeaseKeeper<'_> {
             members.max(if is_settling { cluster.members.load(Relaxed) } else { 0 }),
             Relaxed,
         );
+        // Its disk may hold entries that were invalidated while it was down or cut off.
+        let mut missed = Vec::<(u64, f64)>::new();
+        if has_missed || self.notices_heard_until.is_none() {
+            let cutoffs = redis::cmd("ZRANGE")
+                .arg(format!("{}cutoffs", link.data_prefix))
+                .arg(0)
+                .arg(-1)
+                .arg("WITHSCORES")
+                .to_owned();
+            missed = cutoffs.query_async(&mut session.connection.clone()).await?;
+        }
         // One that has served without ever reaching Redis cannot know what it missed.
         let has_missed =
             has_missed || (self.notices_heard_until.is_none() && self.lost_since.is_some());
@@ -153,7 +165,11 @@ impl LeaseKeeper<'_> {
         let theirs = notices.iter().filter(|notice| !notice.starts_with(&link.member));
         let theirs =
             theirs.filter_map(|notice| serde_json::from_str(notice.split_once(' ')?.1).ok());
-        let theirs = Vec::from_iter(theirs.chain(has_missed.then_some(Notice::Missed)));
+        let missed = missed
+            .into_iter()
+            .map(|(group, version)| Notice::Invalidate(Group(group), Version(version as u64)));
+        let theirs =
+            Vec::from_iter(theirs.chain(missed).chain(has_missed.then_some(Notice::Missed)));
         self.has_to_acknowledge = !theirs.is_empty();
         for notice in theirs {
             act_on(notice).await;

@@ -13,6 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use foldhash::HashMap;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, SetOnce, mpsc};
 
@@ -42,6 +44,8 @@ pub struct Cluster {
     members: AtomicUsize,
     outbox: mpsc::UnboundedSender<outbox::Outgoing>,
     unsent: AtomicUsize,
+    /// Invalidations that Redis may not have yet. Until it does, this replica must not take older parts from it.
+    unannounced: Mutex<HashMap<Group, Version>>,
     announced: AtomicU64,
     /// When this replica last left a notice, on Redis's clock.
     last_notice: AtomicU64,
@@ -84,6 +88,7 @@ impl Cluster {
             outbox,
             last_notice: AtomicU64::new(0),
             unsent: AtomicUsize::new(0),
+            unannounced: Mutex::default(),
             announced: AtomicU64::new(0),
             clock: clock.clone(),
         });

@@ -21,6 +21,7 @@ use crate::version::Version;
 /// A larger entry would hold up Redis for everyone, and stays with the replica that fetched it.
 const LARGEST_ENTRY: usize = 16 << 20;
 const MAX_UNSENT_BYTES: usize = 64 << 20;
+const MAX_UNANNOUNCED: usize = 100_000;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const ACKNOWLEDGEMENT_POLL: Duration = Duration::from_millis(10);
 
@@ -56,6 +57,11 @@ impl Cluster {
 
     /// Has every replica drop a group's older entries, now or as soon as Redis is back.
     pub fn invalidate(&self, group: Group, version: Version) {
+        let mut unannounced = self.unannounced.lock();
+        if unannounced.len() < MAX_UNANNOUNCED {
+            let latest = unannounced.entry(group).or_default();
+            *latest = version.max(*latest);
+        }
         let _ = self.outbox.send(Outgoing::Invalidation(group, version));
     }
 
@@ -138,6 +144,10 @@ impl Cluster {
             notices.push(Notice::Missed);
         }
         self.announce(&notices).await?;
+        let is_announced = |group: &Group, version: &Version| {
+            pending.has_overflowed || pending.unsent.get(group).is_some_and(|sent| sent >= version)
+        };
+        self.unannounced.lock().retain(|group, version| !is_announced(group, version));
         pending.mark_sent(&session.id, Instant::now());
         Some(())
     }

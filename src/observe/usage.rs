@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub enum Outcome {
     /// Wholly from the cache.
     Hit,
-    /// Some from the cache, the rest bought.
+    /// Some from the cache, the rest fetched.
     Partial,
     /// From a fetch that another caller had started.
     Collapsed,

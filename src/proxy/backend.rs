@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::StartError;
 use super::accounts::Accounts;
-use crate::api::{self, Api, Caller, Days, Fetched, Group, Keep, Write};
+use crate::api::{self, Api, Caller, Days, Entry, Fetched, Group, Keep, Value, Write};
 use crate::budget::consumers::{Consumer, Consumers};
 use crate::budget::guard;
 use crate::cache::{Cache, Invalidation, Watch};
@@ -182,14 +182,21 @@ impl Backend {
         self.cache.watch(keys.into_iter().map(|key| (key.clone(), self.group_of(key))).collect())
     }
 
-    /// Stores a write here and in Redis, unless the cache finds it out of date.
-    pub(super) fn store(&self, watch: &Watch, write: &Write) {
+    /// Stores a write here and in Redis. Returns false if the cache finds it out of date.
+    pub(super) fn store(&self, watch: &Watch, write: &Write) -> bool {
         let is_stored = self.cache.store(watch, write);
         if let Some(cluster) =
             self.cluster.as_ref().filter(|_| is_stored && write.keep >= Keep::InRedis)
         {
             cluster.share(write);
         }
+        is_stored
+    }
+
+    pub(super) fn add_to_index(&self, watch: &Watch, index: Arc<str>, key: &Arc<str>, keep: Keep) {
+        let version = self.clock.next_version();
+        let entry = Entry::new(Value::Index(Arc::new(vec![(version, key.clone())])), version);
+        self.store(watch, &Write { key: index, entry, keep });
     }
 
     /// Invalidates a group here and on the other replicas.

@@ -22,12 +22,13 @@ pub fn pace(
     now: Moment,
 ) {
     let Caller { account, consumer, .. } = &context.caller;
-    let polled = if consumer.rules.pace { request.polled(stored, now) } else { Vec::new() };
-    if polled.is_empty() {
+    let live_keys_and_costs =
+        if consumer.rules.pace { request.live_keys_and_costs(stored, now) } else { Vec::new() };
+    if live_keys_and_costs.is_empty() {
         return;
     }
     let mut pace = consumer.pace.lock();
-    polled.iter().for_each(|(key, price)| pace.watch(key, *price, now));
+    live_keys_and_costs.iter().for_each(|(key, price)| pace.watch(key, *price, now));
     let Some(balance) = account.balance(now) else { return };
     let close = settings.api.market_close(now).filter(|close| *close > now);
     let end = close.map_or(balance.reset, |close| close.min(balance.reset));
@@ -36,7 +37,7 @@ pub fn pace(
     let _ = context.paced_age.set(pace.stretch(spendable.unwrap_or_default(), end.since(now)));
 }
 
-/// A percentage or a reserve cannot be kept without the balance.
+/// Whether the balance is unknown, and a percentage budget or a reserve needs it.
 pub fn is_needed(transaction: &Transaction) -> bool {
     let (Caller { account, consumer, .. }, settings) =
         (&transaction.context.caller, &transaction.settings);

@@ -2,7 +2,7 @@
 //!
 //! parse > look up > plan > join or fetch > validate and store > assemble > fall back > respond
 //!
-//! This file has the order of the steps and their I/O. Each decision comes from the request's
+//! A plan may skip steps, or go round the middle ones more than once. This file has the order of the steps and their I/O. Each decision comes from the request's
 //! [`Api`](crate::api::Api).
 
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use bytes::Bytes;
 use http::{Method, Response};
 
 use super::backend::{Backend, FlightInfo, Settings};
-use super::lookup::Search;
+use super::plan_run::PlanRun;
 use super::transaction::{ReservedCall, Transaction, Wait};
 use super::{balance, respond};
 use crate::api::{
-    Answer, ApiRequest, Decision, Delivery, Entry, Fetch, Fetched, Group, Origin, Plan,
-    RequestContext, Step, SubRequest, Value, Write,
+    Answer, ApiRequest, Decision, Delivery, Entry, Fetch, Fetched, Group, Keep, Origin, Plan,
+    RequestContext, Step, SubRequest,
 };
 use crate::cache::{Invalidation, Watch};
 use crate::cluster::Claim;
@@ -29,12 +29,12 @@ use crate::upstream::{Call, Fault, Message, Reservation};
 /// How far past its wait budget a request may go to find a fallback.
 const FALLBACK_TIME: Duration = Duration::from_secs(3);
 /// An answer that went out of date while the machine slept is fetched again, up to this cost.
-const CHEAP: i64 = 10;
+const MAX_REFETCH_CREDITS: i64 = 10;
 /// Storing one entry takes about as long as reading this many bytes.
 const BYTES_PER_KEY: usize = 300;
 
-pub enum Begun {
-    Answered(Response<Bytes>),
+pub enum HitOrMiss {
+    Hit(Response<Bytes>),
     /// Memory has no answer. [`answer`] goes on from here.
     Miss(Box<Transaction>),
 }
@@ -54,29 +54,34 @@ pub enum Content {
 }
 
 /// Parses a request, and answers it at once if memory can. It never waits.
-pub fn begin(backend: &Arc<Backend>, settings: &Arc<Settings>, context: RequestContext) -> Begun {
+pub fn begin(
+    backend: &Arc<Backend>,
+    settings: &Arc<Settings>,
+    context: RequestContext,
+) -> HitOrMiss {
     let (context, cache, now) = (Arc::new(context), &backend.cache, backend.clock.now());
     let request = settings.api.clone().parse(context.clone());
     let stored = cache.get(request.key());
     balance::pace(settings, &context, &*request, stored.as_ref(), now);
 
+    // Any fresh answer will do here, so a derived one is looked for only if the fetched one is not.
     let hit =
         |entry: Entry| request.hit(&entry, now).filter(|it| !respond::must_compress(&*request, it));
     let Some(answer) = stored.and_then(hit).or_else(|| hit(cache.get_derived(request.key())?))
     else {
-        return Begun::Miss(Box::new(Transaction::new(backend, settings, context, request)));
+        return HitOrMiss::Miss(Box::new(Transaction::new(backend, settings, context, request)));
     };
     if matches!(answer.origin, Origin::StaleWhileRevalidate) {
         revalidate_in_background(backend, settings, &context, &*request);
     }
-    Begun::Answered(respond::hit(settings, &context, &*request, &answer, now))
+    HitOrMiss::Hit(respond::hit(settings, &context, &*request, &answer, now))
 }
 
 /// Answers a request after a miss.
 pub async fn answer(transaction: &Transaction, upload: Upload) -> Response<Content> {
     // A caller with a fallback need not sit through every retry of a failing upstream.
     let early_fallback = async {
-        transaction.is_troubled.notified().await;
+        transaction.try_fallback.notified().await;
         match fall_back(transaction).await {
             Some(answer) => answer,
             None => std::future::pending().await,
@@ -101,7 +106,7 @@ pub async fn answer(transaction: &Transaction, upload: Upload) -> Response<Conte
     respond::miss(transaction, result).await
 }
 
-/// Gets a fresh answer, from the cache, the upstream or both.
+/// Runs the request's plan, and runs it again if its answer went out of date while the machine slept.
 async fn resolve(transaction: &Transaction, mut upload: Upload) -> Result<Answer, Problem> {
     loop {
         let (request, began) = (&transaction.request, transaction.stopwatch());
@@ -115,7 +120,7 @@ async fn resolve(transaction: &Transaction, mut upload: Upload) -> Result<Answer
         {
             return Ok(answer);
         }
-        if transaction.cost() > CHEAP {
+        if transaction.cost() > MAX_REFETCH_CREDITS {
             return Err(Problem::slept());
         }
         transaction.start_again();
@@ -136,14 +141,15 @@ async fn run(
     upload: &mut Upload,
 ) -> Result<Option<Answer>, Problem> {
     loop {
-        let mut search = Search::begin(transaction, plan.lookup()).await;
+        let mut plan_run = PlanRun::begin(transaction, plan.lookup()).await;
         let decision = loop {
-            match next_step(transaction, &*plan, &mut search, upload)? {
+            match next_step(transaction, &*plan, &mut plan_run, upload)? {
+                // Either may make the fetch needless, so it is not sent: the plan is asked again.
                 Next::Prepare(fetch) => {
                     balance::learn(transaction).await;
-                    search.ask_replicas(fetch).await;
+                    plan_run.ask_replicas(fetch).await;
                 }
-                Next::Wait(waits) => search.wait_for(waits).await?,
+                Next::Wait(waits) => plan_run.wait_for(waits).await?,
                 Next::Assemble(bytes, work) => break off_thread_if_heavy(bytes, work).await,
                 Next::AskProviders(asking) => break asking.await,
                 Next::Done(decision) => break decision,
@@ -178,31 +184,32 @@ enum Next {
 fn next_step(
     transaction: &Transaction,
     plan: &dyn Plan,
-    search: &mut Search<'_>,
+    plan_run: &mut PlanRun<'_>,
     upload: &mut Upload,
 ) -> Result<Next, Problem> {
     let backend = &transaction.backend;
     let mut in_flight = backend.in_flight.lock();
-    let fetch = match plan.next(search.look_up(&in_flight)) {
+    let fetch = match plan.next(plan_run.look_up(&in_flight)) {
         Step::Fetch(fetch) => fetch,
         Step::Assemble { bytes, work } => return Ok(Next::Assemble(bytes, work)),
         Step::AskProviders(asking) => return Ok(Next::AskProviders(asking)),
         Step::Done(decision) => return Ok(Next::Done(decision)),
     };
-    if search.must_prepare(&fetch) {
+    if plan_run.must_prepare(&fetch) {
         return Ok(Next::Prepare(fetch));
     }
     // All are reserved before any is started, so that a refusal costs nothing.
     let reserved = transaction.reserve(fetch.start, fetch.is_partial)?;
-    let mut waits = Vec::from_iter(fetch.join.into_iter().filter_map(|id| search.join(id)));
+    let mut waits = Vec::from_iter(fetch.join.into_iter().filter_map(|id| plan_run.join(id)));
     for ReservedCall { call, reservation, waiter, sub_request } in reserved {
-        let SubRequest { method, headers, keys, days, is_expensive, listed_in, .. } = sub_request;
-        let watch =
-            Arc::new(backend.watch(keys.iter().chain(listed_in.iter().map(|(index, _)| index))));
-        if let Some(((index, keep), key)) = listed_in.zip(keys.first()) {
-            let version = backend.clock.next_version();
-            let entry = Entry::new(Value::Index(Arc::new(vec![(version, key.clone())])), version);
-            backend.store(&watch, &Write { key: index, entry, keep });
+        let SubRequest { method, headers, keys, days, is_expensive, index_to_update, .. } =
+            sub_request;
+        let watch = Arc::new(
+            backend.watch(keys.iter().chain(index_to_update.iter().map(|(index, _)| index))),
+        );
+        if let Some(((index, keep), key)) = index_to_update.zip(keys.first()) {
+            // Listed before it is fetched, so that narrower requests can find this fetch and join it.
+            backend.add_to_index(&watch, index, key, keep);
         }
         let Upload { body, progress } = std::mem::take(upload);
         let task = FetchTask {
@@ -213,12 +220,13 @@ fn next_step(
             merged_keys: if days.is_some() { keys.clone() } else { Vec::new() },
             changes: sub_request.changes,
             handler: sub_request.handler,
-            _claims: search.take_claims(&keys),
+            _claims: plan_run.take_claims(&keys),
         };
         let work = task.fetch(Message { method, headers, body, upload: progress }, reservation);
         let info =
             FlightInfo { watch, started_for: transaction.request.key().into(), days, is_expensive };
         let joinable_keys = if sub_request.is_joinable { keys } else { Vec::new() };
+        // This spawns the task.
         waits.push(Wait::Own(in_flight.start(joinable_keys, call, info, work), waiter));
     }
     Ok(Next::Wait(waits))
@@ -260,9 +268,9 @@ impl FetchTask {
         }
 
         // A try whose response was lost may have been carried out, whatever a later one says.
-        let may_be_done = call.was_set_back()
+        let may_have_taken_effect = call.had_failed_attempt()
             || result.as_ref().map_or(call.sent().is_some(), |it| it.status.as_u16() < 400);
-        let changed = changes.filter(|_| may_be_done);
+        let changed = changes.filter(|_| may_have_taken_effect);
         let invalidate = |backend: &Backend, group| {
             backend.invalidate(&Invalidation {
                 group,
@@ -277,14 +285,15 @@ impl FetchTask {
         let bytes = response.body.len() + watch.key_count() * BYTES_PER_KEY;
         let validate_and_store = move || {
             let (upstream, now) = (&backend.upstream, backend.clock.now());
-            let fetched = handler(Delivery {
+            let mut fetched = handler(Delivery {
                 response,
                 call: &call,
                 upstream,
                 stored: &|key| backend.cache.get(key),
                 now,
             });
-            fetched.writes.iter().for_each(|write| backend.store(&watch, write));
+            let refused = fetched.writes.iter().filter(|write| !backend.store(&watch, write));
+            fetched.refused = refused.map(|write| write.key.clone()).collect();
             fetched
                 .also_changed
                 .iter()
@@ -302,12 +311,17 @@ async fn complete_refresh(transaction: &Transaction, answer: &Answer) {
     let Some((version, written)) = transaction.refreshed(answer) else { return };
     let (backend, request) = (&transaction.backend, &transaction.request);
     let groups = request.refreshed_groups(&answer.response, transaction.now());
-    let segments = written
-        .iter()
-        .flat_map(|fetched| &fetched.writes)
-        .filter(|write| write.entry.segment().is_some());
-    let corrected: foldhash::HashMap<_, _> =
+    // A segment that the refresh has corrected, on the disk too, keeps its other days.
+    let writes = || written.iter().flat_map(|fetched| &fetched.writes);
+    let is_corrected =
+        |key: &Arc<str>| written.iter().all(|fetched| !fetched.refused.contains(key));
+    let segments =
+        writes().filter(|write| write.entry.segment().is_some() && is_corrected(&write.key));
+    let mut corrected: foldhash::HashMap<_, _> =
         segments.map(|write| (backend.group_of(&write.key), &write.key)).collect();
+    for write in writes().filter(|write| write.keep != Keep::OnDisk) {
+        corrected.remove(&backend.group_of(&write.key));
+    }
     for &group in &groups {
         backend.invalidate(&Invalidation {
             group,

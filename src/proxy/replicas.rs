@@ -19,7 +19,7 @@ const SLOWEST_POLL: Duration = Duration::from_millis(50);
 /// What Redis has told one request in this round.
 #[derive(Default)]
 pub struct ReplicaView {
-    pub elsewhere: HashMap<Arc<str>, RemoteFetch>,
+    pub remote_fetches: HashMap<Arc<str>, RemoteFetch>,
     pub claims: HashMap<Arc<str>, Claim>,
     /// Keys that Redis has nothing more to say about.
     settled: HashSet<Arc<str>>,
@@ -38,7 +38,7 @@ impl ReplicaView {
             && sub_requests.iter().any(|it| self.unsettled_keys(it).next().is_some())
     }
 
-    /// The same, and claims each key that no replica has or is fetching.
+    /// Like [`Self::pull`], and also claims each key that no replica has or is fetching.
     pub async fn claim(&mut self, backend: &Backend, sub_requests: Vec<SubRequest>) {
         let mut keys = Vec::new();
         for sub_request in sub_requests {
@@ -85,7 +85,7 @@ impl ReplicaView {
                 let keep = if entry.is_history() { Keep::OnDisk } else { Keep::InMemory };
                 backend.cache.store(&watch, &Write { key: key.clone(), entry, keep });
             }
-            self.elsewhere.extend(answer.elsewhere.map(|fetch| (key.clone(), fetch)));
+            self.remote_fetches.extend(answer.elsewhere.map(|fetch| (key.clone(), fetch)));
             self.claims.extend(answer.claim.map(|claim| (key, claim)));
         }
     }
@@ -105,12 +105,12 @@ pub async fn wait(
             pause = (pause * 5 / 4).min(SLOWEST_POLL);
             let mut view = ReplicaView::default();
             view.pull(backend, &open).await;
-            open.retain(|key| view.elsewhere.get(key) == Some(&fetch));
+            open.retain(|key| view.remote_fetches.get(key) == Some(&fetch));
         }
     };
     // The other's call may be a long poll that serves nobody else, so time is kept for our own.
-    let share = if upstream.link.has_streams { 4 } else { 1 };
-    let _ = tokio::time::timeout(upstream.retry.wait_budget / share, polling).await;
+    let divisor = if upstream.link.has_streams { 4 } else { 1 };
+    let _ = tokio::time::timeout(upstream.retry.wait_budget / divisor, polling).await;
 
     // It may have been another waiter here that took the entries in.
     let entries = keys.iter().filter_map(|key| {

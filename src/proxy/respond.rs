@@ -65,6 +65,7 @@ pub async fn miss(transaction: &Transaction, result: Result<Answer, Problem>) ->
     let outcome = transaction.outcome(&answer);
     let now = if outcome == Outcome::Hit { transaction.arrived() } else { transaction.now() };
     let stream = answer.fetched().and_then(|fetched| fetched.stream.as_ref()?.lock().take());
+    // A part may have been stored after the request arrived, and must not look like it is from the future.
     let now = now.max(answer.response.sent().unwrap_or_default().min(transaction.now()));
     responder(now)
         .answer(&answer, outcome)

@@ -20,9 +20,9 @@ use crate::version::Version;
 
 /// Once a call has failed, one retry fits in this. Then a caller with a fallback takes it.
 const ONE_RETRY: Duration = Duration::from_millis(1600);
-/// The same goes for a quick call that has been silent this long.
+/// A normally fast call that is silent for this long also brings on the fallback.
 pub const HANGING: Duration = Duration::from_secs(5);
-const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+const MIN_WAIT_BEFORE_FALLBACK: Duration = Duration::from_secs(1);
 /// The wall clock gaining this much on the monotonic one means that the machine slept.
 const SLEEP: Duration = Duration::from_secs(60);
 
@@ -32,7 +32,7 @@ pub struct Transaction {
     pub(super) context: Arc<RequestContext>,
     pub(super) request: Arc<dyn ApiRequest>,
     /// Signalled when it is time to look for a fallback.
-    pub(super) is_troubled: Notify,
+    pub(super) try_fallback: Notify,
     deadline: Instant,
     /// If it is a refresh, the version at which it arrived.
     refresh: Option<Version>,
@@ -46,7 +46,7 @@ struct TransactionProgress {
     joined: Vec<Arc<Call>>,
     has_joined_a_replica: bool,
     is_partial: bool,
-    /// Of the calls that were in flight for its data.
+    /// The longest that a call for its keys had gone unanswered when it arrived.
     longest_silence: Duration,
     /// Kept only by a refresh.
     fetched: Vec<Arc<Fetched>>,
@@ -92,7 +92,7 @@ impl Transaction {
                 arrived: backend.clock.now(),
                 ..Default::default()
             }),
-            is_troubled: Notify::new(),
+            try_fallback: Notify::new(),
             backend: backend.clone(),
             settings: settings.clone(),
             context,
@@ -210,7 +210,7 @@ impl Transaction {
         let result = tokio::select! {
             biased;
             result = flight.result() => result,
-            never = self.signal_trouble(&flight.call) => never,
+            never = self.signal_fallback(&flight.call) => never,
         };
         let is_same_request = is_own || *flight.about.started_for == *self.request.key();
         match result {
@@ -228,13 +228,13 @@ impl Transaction {
         }
     }
 
-    /// Never returns.
-    async fn signal_trouble<T>(&self, call: &Call) -> T {
+    /// Signals once the call is failing or hanging, and then waits for ever.
+    async fn signal_fallback<T>(&self, call: &Call) -> T {
         // A caller who finds a call already hanging does not sit through the whole wait again.
         let silence = self.progress.lock().longest_silence;
-        let patience = HANGING.saturating_sub(silence).max(LEAST_PATIENCE);
+        let patience = HANGING.saturating_sub(silence).max(MIN_WAIT_BEFORE_FALLBACK);
         let failing = async {
-            // A reset that fits the wait budget is worth waiting for.
+            // A rate-limit reset that fits the wait budget is worth waiting for.
             if call.setback().await == Some(Cause::Reset) {
                 return std::future::pending().await;
             }
@@ -244,7 +244,7 @@ impl Transaction {
             () = failing => {}
             () = call.hanging(patience) => {}
         }
-        self.is_troubled.notify_one();
+        self.try_fallback.notify_one();
         std::future::pending().await
     }
 

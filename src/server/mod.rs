@@ -33,7 +33,7 @@ use crate::api::{Caller, Credentials, Directives, RequestContext};
 use crate::config::Link;
 use crate::idle_timeout::IdleTimeoutBody;
 use crate::problem::Problem;
-use crate::proxy::pipeline::{self, Begun, Content, Upload};
+use crate::proxy::pipeline::{self, Content, HitOrMiss, Upload};
 use crate::proxy::{Proxy, Settings, Transaction};
 use crate::wire;
 
@@ -238,8 +238,8 @@ impl hyper::service::Service<Request<Incoming>> for Connection {
                     paced_age,
                 };
                 match pipeline::begin(backend, &settings, context) {
-                    Begun::Answered(response) => response,
-                    Begun::Miss(transaction) => {
+                    HitOrMiss::Hit(response) => response,
+                    HitOrMiss::Miss(transaction) => {
                         return self.later(reader, |server| async move {
                             server.forward(&transaction, body).await
                         });

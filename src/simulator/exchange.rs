@@ -164,9 +164,9 @@ impl Exchange<'_> {
         if tuning.gzip
             && reply.body.len() > GZIP_ABOVE
             && accepts_gzip(&self.head.headers)
-            && let Ok(packed) = gzip(&reply.body)
+            && let Ok(compressed) = gzip(&reply.body)
         {
-            (reply.body, gzipped) = (packed, true);
+            (reply.body, gzipped) = (compressed, true);
         }
         let mut response = response(reply, now);
         let status = response.status();

@@ -1,4 +1,4 @@
-//! Reads a body within the size and time limits: whole and unpacked, or as it comes.
+//! Reads a body within the size and time limits: whole and decompressed, or as it comes.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::offload::{HEAVY, off_thread_if_heavy, others_turn};
 use crate::wire;
 
 /// Below this, a caller gains nothing from compression that would pay for the second copy.
-const WORTH_KEEPING_PACKED: usize = 1024;
+const WORTH_KEEPING_GZIP: usize = 1024;
 
 /// A relayed body that is known to be this small is collected, so that a cut one can be retried.
 const SMALL: u64 = 64 * 1024;
@@ -112,18 +112,18 @@ pub async fn read(
         Some("gzip" | "x-gzip") => {
             headers.remove(header::CONTENT_ENCODING);
             headers.remove(header::CONTENT_LENGTH);
-            unpack(wire_bytes, limit).await
+            decompress(wire_bytes, limit).await
         }
         Some(_) => Err(Fault::Undecodable("it is in an encoding that was not asked for".into())),
     }
 }
 
-async fn unpack(packed: Bytes, limit: u64) -> Result<(Bytes, Option<Bytes>), Fault> {
-    let work = wire::claimed_plain_size(&packed).max(packed.len());
-    off_thread_if_heavy(work, move || match wire::gunzip(&packed, limit) {
+async fn decompress(compressed: Bytes, limit: u64) -> Result<(Bytes, Option<Bytes>), Fault> {
+    let work = wire::claimed_plain_size(&compressed).max(compressed.len());
+    off_thread_if_heavy(work, move || match wire::gunzip(&compressed, limit) {
         Ok(plain) if plain.len() as u64 > limit => Err(Fault::TooLarge { limit }),
-        Ok(plain) if plain.len() < WORTH_KEEPING_PACKED => Ok((plain, None)),
-        Ok(plain) => Ok((plain, Some(packed))),
+        Ok(plain) if plain.len() < WORTH_KEEPING_GZIP => Ok((plain, None)),
+        Ok(plain) => Ok((plain, Some(compressed))),
         Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Err(Fault::Network {
             error: "http_response_incomplete",
             detail: "its gzip stream ends early".into(),

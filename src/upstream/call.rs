@@ -140,7 +140,7 @@ impl Call {
         self.cost.load(Relaxed)
     }
 
-    pub fn was_set_back(&self) -> bool {
+    pub fn had_failed_attempt(&self) -> bool {
         self.setback.borrow().is_some()
     }
 

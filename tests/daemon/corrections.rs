@@ -3,7 +3,7 @@
 
 use jiff::civil::{Date, date};
 use nix::sys::signal::Signal;
-use rationd::simulator::Revision;
+use rationd::simulator::{Revision, ScriptedFault};
 use serde_json::json;
 
 use crate::cluster_rig::{Redis, replicas};
@@ -199,4 +199,53 @@ async fn a_write_outdates_every_query_of_its_path() {
     web.ask("POST /things", "").await;
     assert_eq!(web.get("/things?per_page=100").await.text(), "4");
     assert!(web.get("/things/1?full=1").await.is_hit());
+}
+
+#[tokio::test]
+async fn overlapping_refreshes_of_one_segment_both_hold() {
+    let (world, daemon) = start("").await;
+    let weeks = bars("30", 2, 20, "");
+    daemon.get(&weeks).await;
+    world.api.revise("SPY", DAY, Revision::Corrected(7));
+    world.fail(1, ScriptedFault::Withheld);
+    let slow = daemon.request("GET", &bars("30", 11, 11, "")).header("cache-control", "no-cache");
+    let slow = tokio::spawn(Reply::of(slow));
+    until("the answer is made", async || world.api.withheld() == 1).await;
+    daemon.refresh(&bars("30", 17, 17, "")).await;
+    world.api.send_withheld();
+    slow.await.unwrap();
+    assert_eq!(world.costs(&daemon, &[weeks]).await, [0]);
+}
+
+#[tokio::test]
+async fn a_refresh_holds_after_a_restart_however_it_was_written() {
+    let (yesterday, range) = (date(2026, 3, 9), "/v1/stocks/candles/30/SPY/?from=2026-03-02");
+    for (refresh, directive) in [
+        ("date=2026-03-09", "no-cache"),
+        ("date=2026-03-09", "max-age=1"),
+        ("from=2026-03-09T09:30:00&to=2026-03-09T16:00:00&columns=c,v", "no-cache"),
+        ("countback=30&columns=v", "no-cache"),
+    ] {
+        let (world, mut daemon) = start("").await;
+        daemon.get(range).await;
+        world.advance(2.0);
+        world.api.revise("SPY", yesterday, Revision::Corrected(7));
+        let refresh = format!("/v1/stocks/candles/30/SPY/?{refresh}");
+        daemon.get_with(&refresh, &[("cache-control", directive)]).await;
+        daemon.stop(Signal::SIGTERM).await;
+        world.same_as_direct(&world.start("").await, range).await;
+    }
+}
+
+#[tokio::test]
+async fn a_replica_that_was_down_during_a_refresh_learns_of_it() {
+    let (world, redis) = (World::at(TUESDAY).await, Redis::plain().await);
+    let (mut replicas, weeks) =
+        (replicas(&world, 2, &redis.setting()).await, bars("30", 2, 20, ""));
+    replicas[1].get(&weeks).await;
+    replicas[1].stop(Signal::SIGTERM).await;
+    world.api.revise("SPY", DAY, Revision::Corrected(7));
+    replicas[0].refresh(&bars("30", 11, 11, "")).await;
+    let restarted = Daemon::launch(world.command(&replicas[1].dir, &redis.setting())).await;
+    world.same_as_direct(&restarted, &weeks).await;
 }

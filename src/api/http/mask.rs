@@ -1,4 +1,4 @@
-//! An API may quote the request in its answer, and the caller may only have borrowed the token.
+//! An API may quote the request in its answer, and the caller may not know the token.
 //! The mask is as long as what it covers, so lengths and ranges stay true.
 
 use std::pin::Pin;

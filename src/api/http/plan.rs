@@ -158,7 +158,7 @@ fn sub_request(
         is_joinable: false,
         is_shared_with_replicas: false,
         is_expensive: false,
-        listed_in: None,
+        index_to_update: None,
         changes: (!Method::is_safe(&context.method))
             .then(|| request.api.group_of_target(request.target())),
         handler: Box::new(move |delivery| handler.handle(delivery)),

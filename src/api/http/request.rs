@@ -78,7 +78,7 @@ impl HttpRequest {
     pub fn requirements(&self) -> Requirements {
         let (directives, rules) = (&self.context.directives, &self.context.caller.consumer.rules);
         Requirements {
-            oldest: directives.oldest().min(rules.max_age.unwrap_or(std::time::Duration::MAX)),
+            oldest: directives.age_limit().min(rules.max_age.unwrap_or(std::time::Duration::MAX)),
             min_fresh: directives.min_fresh.unwrap_or_default(),
             max_stale: directives.max_stale,
         }

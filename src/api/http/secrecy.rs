@@ -10,7 +10,7 @@ use crate::secret::Secret;
 use crate::upstream::UpstreamResponse;
 use crate::wire;
 
-/// `limit` is the most that a packed body is unpacked to.
+/// `limit` is the most that a compressed body is decompressed to.
 pub fn mask_token(answer: &mut UpstreamResponse, token: &Secret, limit: u64) {
     let mask = Mask::of(token);
     mask.cover_headers(&mut answer.headers);
@@ -22,8 +22,10 @@ pub fn mask_token(answer: &mut UpstreamResponse, token: &Secret, limit: u64) {
         answer.body.clear();
         answer.stream = Some(reqwest::Body::wrap(mask.over(stream)));
     } else if is_gzip(&answer.headers) {
-        // It was asked for plain, but some servers pack everything.
-        if let Some(covered) = unpacked(&answer.body, limit).and_then(|plain| mask.cover(&plain)) {
+        // It was asked for plain, but some servers compress everything.
+        if let Some(covered) =
+            decompressed(&answer.body, limit).and_then(|plain| mask.cover(&plain))
+        {
             answer.body = covered;
             answer.headers.remove(header::CONTENT_ENCODING);
         }
@@ -36,7 +38,7 @@ pub fn mask_token(answer: &mut UpstreamResponse, token: &Secret, limit: u64) {
 pub fn may_quote(stored: &StoredResponse, token: &Secret, limit: u64) -> bool {
     let mask = Mask::of(token);
     let plain = match stored.headers.contains_key(header::CONTENT_ENCODING) {
-        true => unpacked(&stored.body, limit),
+        true => decompressed(&stored.body, limit),
         false => Some(stored.body.clone()),
     };
     plain.is_none_or(|plain| mask.cover(&plain).is_some())
@@ -48,6 +50,6 @@ fn is_gzip(headers: &HeaderMap) -> bool {
         .is_some_and(|coding| coding.eq_ignore_ascii_case("gzip"))
 }
 
-fn unpacked(packed: &[u8], limit: u64) -> Option<Bytes> {
-    wire::gunzip(packed, limit).ok().filter(|plain| plain.len() as u64 <= limit)
+fn decompressed(compressed: &[u8], limit: u64) -> Option<Bytes> {
+    wire::gunzip(compressed, limit).ok().filter(|plain| plain.len() as u64 <= limit)
 }

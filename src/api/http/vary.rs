@@ -23,7 +23,7 @@ pub fn selector(response: &HeaderMap, request: &HeaderMap) -> String {
         };
         fields.extend([name.into_bytes(), vec![lines.iter().next().is_some().into()], value]);
     }
-    // Many servers pack an answer without saying that it varies.
+    // Many servers compress an answer without saying that it varies.
     if response.contains_key(header::CONTENT_ENCODING) {
         fields.push(
             request

@@ -8,7 +8,7 @@ use super::calendar::{Calendar, Day};
 use super::class::{DataClass, candle_hours, is_adjusted, is_surely_final};
 use super::cost::{BARS_PER_CREDIT, bars_per_day, for_bars, session};
 use super::endpoint::Endpoint;
-use super::freshness::Freshness;
+use super::freshness::{Freshness, TtlClass};
 use super::hours::{FEED_DELAY, Instrument};
 use super::parts::{NewPart, PartsRequest, PartsResponse, Slot};
 use super::quality;
@@ -198,8 +198,14 @@ impl DayByDay<'_> {
             DataClass::Live { instrument: candle_hours(self.query), dated: true }
         };
         let settled = |is_doubtful: bool| {
-            let freshness =
-                Freshness::new(class, sent, self.calendar).unconfirmed_if(|| is_doubtful);
+            // Fetched again by itself, a day has no neighbours left to look wrong beside.
+            let was_doubtful = || {
+                self.response
+                    .same_as_before(part, &rows)
+                    .is_some_and(|before| before.freshness.ttl == TtlClass::Unconfirmed)
+            };
+            let freshness = Freshness::new(class, sent, self.calendar)
+                .unconfirmed_if(|| is_doubtful || was_doubtful());
             (self.response.extend_if_unchanged(freshness, part, &rows), Proof::Proven)
         };
         let unsettled = |proof| (Freshness::unproven(class, sent, self.calendar), proof);

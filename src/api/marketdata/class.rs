@@ -27,6 +27,11 @@ pub enum DataClass {
 }
 
 impl DataClass {
+    /// Whether it stays fresh for long enough to be worth a place on the disk.
+    pub fn lasts(self) -> bool {
+        matches!(self, Self::History | Self::Reference)
+    }
+
     pub fn of(query: &Query, today: Date, calendar: &Calendar) -> Self {
         if !query.understood || slides_by_the_minute(query) {
             return Self::Unknown;

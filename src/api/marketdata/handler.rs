@@ -12,6 +12,7 @@ use super::endpoint::Endpoint;
 use super::freshness::{Freshness, FreshnessSet};
 use super::parts::{Parts, PartsRequest, PartsResponse, StoredPart};
 use super::query::Query;
+use super::segment::Span;
 use super::shape::Shape;
 use super::table::Table;
 use super::window::ROW_CAP;
@@ -26,6 +27,7 @@ pub struct MarketHandler {
     pub query: Query,
     /// The response is the answer to `query` itself, and may be stored.
     pub is_whole: bool,
+    pub is_refresh: bool,
     pub split: Option<(Arc<Parts>, PartsRequest)>,
 }
 
@@ -145,9 +147,22 @@ impl MarketHandler {
             self.api.learnt.leave_whole(parts.family(), sent);
         }
         let writes = segments?.into_iter().map(|(key, segment)| {
-            // A last price is kept for outages. Other live data is not worth a write for each poll.
-            let lasts = self.query.endpoint.is_stock_price()
-                || segment.spans.iter().all(|span| !span.freshness.is_live());
+            // A last price is kept for outages. Other live data is not worth a write for each poll, unless
+            // it corrects a day that the disk has.
+            let replaces_history = |span: &Span| {
+                let old = stored(&key).and_then(|entry| entry.segment().cloned());
+                old.is_some_and(|old| {
+                    (span.days.first..=span.days.last)
+                        .filter_map(|day| old.part(day))
+                        .any(|part| part.span.freshness.is_history())
+                })
+            };
+            let lasts = self.is_refresh
+                || self.query.endpoint.is_stock_price()
+                || segment
+                    .spans
+                    .iter()
+                    .any(|span| !span.freshness.is_live() || replaces_history(span));
             Write {
                 key,
                 entry: segment.into_entry(),
@@ -206,8 +221,7 @@ impl MarketHandler {
             return Keep::InMemory;
         };
         let class = DataClass::of(query, sent.new_york().date(), &self.api.calendar);
-        let lasts = matches!(class, DataClass::History | DataClass::Reference);
-        if lasts || query.endpoint.is_stock_price() || query.endpoint == Endpoint::Status {
+        if class.lasts() || query.endpoint.is_stock_price() || query.endpoint == Endpoint::Status {
             Keep::OnDisk
         } else {
             Keep::InRedis

@@ -57,7 +57,7 @@ impl MarketRequest {
         Tolerance {
             lifetimes,
             live: live.max(context.paced_age.get().copied().unwrap_or_default()),
-            oldest: context.directives.oldest(),
+            oldest: context.directives.age_limit(),
             max_stale: context.directives.max_stale,
         }
     }
@@ -145,7 +145,7 @@ impl MarketRequest {
             // A URL that is not understood may hold anything, a secret included.
             is_shared_with_replicas: query.understood && endpoint != Endpoint::User,
             is_expensive: estimate > EXPENSIVE,
-            listed_in: None,
+            index_to_update: None,
             changes: None,
             handler: Box::new(move |delivery| handler.handle(delivery)),
         }
@@ -201,10 +201,10 @@ impl ApiRequest for MarketRequest {
     }
 
     fn refreshed_groups(&self, response: &StoredResponse, now: Moment) -> Vec<Group> {
-        groups::refreshed_by(&self.query, response, now, &self.api.calendar)
+        groups::refreshed_by(&self.query, response, now)
     }
 
-    fn polled(&self, stored: Option<&Entry>, now: Moment) -> Vec<(Arc<str>, i64)> {
+    fn live_keys_and_costs(&self, stored: Option<&Entry>, now: Moment) -> Vec<(Arc<str>, i64)> {
         if !matches!(self.class(now), DataClass::Live { .. }) {
             return Vec::new();
         }

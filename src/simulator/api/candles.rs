@@ -32,11 +32,11 @@ const SNAPSHOT: [&str; 10] =
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum BarSize {
     Minutes(i64),
-    Calendar(Period),
+    Calendar(BarPeriod),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Period {
+enum BarPeriod {
     Days(i64),
     Months(i64),
 }
@@ -50,16 +50,16 @@ impl BarSize {
         Ok(match (count.map(i64::from), unit) {
             (Ok(count @ 1..), "" | "minutely") => Self::Minutes(count),
             (Ok(count @ 1..), "h" | "hourly") => Self::Minutes(count * 60),
-            (Ok(count @ 1..), "d" | "daily") => Self::Calendar(Period::Days(count)),
-            (Ok(count @ 1..), "w" | "weekly") => Self::Calendar(Period::Days(count * 7)),
-            (Ok(count @ 1..), "m" | "monthly") => Self::Calendar(Period::Months(count)),
-            (Ok(count @ 1..), "y" | "yearly") => Self::Calendar(Period::Months(count * 12)),
+            (Ok(count @ 1..), "d" | "daily") => Self::Calendar(BarPeriod::Days(count)),
+            (Ok(count @ 1..), "w" | "weekly") => Self::Calendar(BarPeriod::Days(count * 7)),
+            (Ok(count @ 1..), "m" | "monthly") => Self::Calendar(BarPeriod::Months(count)),
+            (Ok(count @ 1..), "y" | "yearly") => Self::Calendar(BarPeriod::Months(count * 12)),
             _ => return Err(Refusal::invalid("resolution")),
         })
     }
 }
 
-impl Period {
+impl BarPeriod {
     /// The first day of the period that holds `date`. Weeks start on Monday.
     fn start(self, date: Date) -> Date {
         match self {
@@ -76,7 +76,7 @@ impl Period {
 pub fn stock(request: &DataRequest, resolution: &str, symbol: &str) -> OrRefusal<CellTable> {
     let (resolution, stock) = (BarSize::parse(resolution)?, request.stock(symbol)?);
     let window = request.window(USUAL_COUNT)?;
-    let (bars, stamp): (_, fn(i64) -> Cell) = match resolution {
+    let (bars, time_cell): (_, fn(i64) -> Cell) = match resolution {
         BarSize::Minutes(minutes) => (intraday(request, &stock, window, minutes)?, Cell::Time),
         BarSize::Calendar(period) => {
             let adjust = adjust(request, true)?;
@@ -85,7 +85,7 @@ pub fn stock(request: &DataRequest, resolution: &str, symbol: &str) -> OrRefusal
         }
     };
     let billing = Billing::PerThousandRows.unless(request.is_free(stock.symbol));
-    let mut table = CellTable::new(COLUMNS, billing, bars.iter().map(|bar| cells(bar, stamp)));
+    let mut table = CellTable::new(COLUMNS, billing, bars.iter().map(|bar| cells(bar, time_cell)));
     table.keep_first(request.world.tuning.row_limit);
     Ok(table)
 }
@@ -109,7 +109,7 @@ pub fn fund(request: &DataRequest, resolution: &str, symbol: &str) -> OrRefusal<
 }
 
 pub fn bulk(request: &DataRequest, resolution: &str) -> OrRefusal<CellTable> {
-    if BarSize::parse(resolution)? != BarSize::Calendar(Period::Days(1)) {
+    if BarSize::parse(resolution)? != BarSize::Calendar(BarPeriod::Days(1)) {
         return Err(Refusal::invalid("resolution"));
     }
     let symbols = if request.query.flag("snapshot")? == Some(true)
@@ -140,9 +140,9 @@ pub fn bulk(request: &DataRequest, resolution: &str) -> OrRefusal<CellTable> {
     })
 }
 
-fn cells(bar: &Bar, stamp: fn(i64) -> Cell) -> Vec<Cell> {
+fn cells(bar: &Bar, time_cell: fn(i64) -> Cell) -> Vec<Cell> {
     let [open, high, low, close] = [bar.open, bar.high, bar.low, bar.close].map(Cell::Price);
-    vec![stamp(bar.start), open, high, low, close, Cell::Int(bar.volume)]
+    vec![time_cell(bar.start), open, high, low, close, Cell::Int(bar.volume)]
 }
 
 fn adjust(request: &DataRequest, by_default: bool) -> OrRefusal<Adjust> {
@@ -201,7 +201,7 @@ fn by_period(
     request: &DataRequest,
     stock: &Stock,
     window: TimeRange,
-    period: Period,
+    period: BarPeriod,
     daily: impl Fn(Tick) -> Option<Bar>,
 ) -> Vec<Bar> {
     if window.first.is_some_and(|first| first > window.last) {

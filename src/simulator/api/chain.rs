@@ -12,14 +12,14 @@ use super::options::{COLUMNS, cells, listing_tick};
 use super::query::{Mode, QueryString};
 use super::table::{Billing, CellTable};
 use super::{DataRequest, OrRefusal};
-use crate::simulator::market::options::{Contract, Expiration, Quote, Side, strikes};
+use crate::simulator::market::options::{Contract, Expiration, OptionQuote, Side, strikes};
 use crate::simulator::market::{Price, dollars};
 
 /// With none of these, a chain is that of the next monthly expiration.
 const EXPIRATION_FILTERS: [&str; 9] =
     ["expiration", "dte", "from", "to", "month", "year", "weekly", "monthly", "quarterly"];
 
-type Measure = fn(&Quote) -> f64;
+type Measure = fn(&OptionQuote) -> f64;
 type Bounds = (Bound<f64>, Bound<f64>);
 
 const MINIMUMS: [(&str, Measure); 4] = [
@@ -50,11 +50,11 @@ pub fn chain(request: &DataRequest, symbol: &str) -> OrRefusal<CellTable> {
         request.check_cache(tick)?;
         let strikes = strikes(&stock, tick.session.date, request.world.tuning.strikes);
         for expiration in expirations(request, tick.session.date)? {
-            for side in [Side::LoggedCall, Side::Put] {
+            for side in [Side::Call, Side::Put] {
                 let quote = |&strike: &Price| {
                     let (underlying, expires) = (stock.symbol, expiration.date);
                     let contract = Contract { underlying, expires, side, strike };
-                    Quote::at(&stock, contract, expiration, tick)
+                    OptionQuote::at(&stock, contract, expiration, tick)
                 };
                 let kept = filters.apply(strikes.iter().map(quote).collect());
                 rows.extend(kept.iter().map(|quote| cells(quote, Cell::Cents)));
@@ -154,7 +154,7 @@ impl Filters {
             limits.extend(query.read(name, number)?.map(|n| (measure, (Unbounded, Included(n)))));
         }
         query.flag("nonstandard")?;
-        let sides = [("call", Some(Side::LoggedCall)), ("put", Some(Side::Put)), ("both", None)];
+        let sides = [("call", Some(Side::Call)), ("put", Some(Side::Put)), ("both", None)];
         let ranges = [("itm", Some(true)), ("otm", Some(false)), ("all", None)];
         let settlement = (query.flag("am")?, query.flag("pm")?);
         Ok(Self {
@@ -169,7 +169,7 @@ impl Filters {
     }
 
     /// `quotes` is one side of one expiration, and stays in order of strike.
-    fn apply(&self, mut quotes: Vec<Quote>) -> Vec<Quote> {
+    fn apply(&self, mut quotes: Vec<OptionQuote>) -> Vec<OptionQuote> {
         quotes.retain(|quote| {
             !self.wants_morning_only
                 && self.side.is_none_or(|side| side == quote.contract.side)
@@ -179,7 +179,7 @@ impl Filters {
         match &self.delta {
             Some(Numbers::List(deltas)) => {
                 let nearest = |delta: &f64| {
-                    let gap = |quote: &Quote| (quote.delta.abs() - delta.abs()).abs();
+                    let gap = |quote: &OptionQuote| (quote.delta.abs() - delta.abs()).abs();
                     Some(quotes.iter().min_by(|a, b| gap(a).total_cmp(&gap(b)))?.contract.strike)
                 };
                 let strikes: Vec<Price> = deltas.iter().filter_map(nearest).collect();

@@ -1,5 +1,5 @@
 //! Contract quotes and the listings around them, with the row they share with chains. A chain
-//! rounds `mid` and a contract quote does not, so that neither can stand in for the other.
+//! rounds `mid` and a contract quote does not, so that neither can answer for the other.
 
 use jiff::civil::Date;
 
@@ -7,7 +7,7 @@ use super::cell::Cell;
 use super::dates::{self, DateParameter};
 use super::table::{Billing, CellTable, ColumnName};
 use super::{DataRequest, OrRefusal, Refusal};
-use crate::simulator::market::options::{self, Contract, Expiration, Quote, Side};
+use crate::simulator::market::options::{self, Contract, Expiration, OptionQuote, Side};
 use crate::simulator::market::session::{
     Hours, Tick, TradingSession, date_of, latest_tick, midnight,
 };
@@ -43,14 +43,14 @@ pub const COLUMNS: &[ColumnName] = &[
 ];
 const UPDATED: ColumnName = ColumnName::scalar("updated", "Date");
 
-pub fn cells(quote: &Quote, rounded: fn(Price) -> Cell) -> Vec<Cell> {
+pub fn cells(quote: &OptionQuote, rounded: fn(Price) -> Cell) -> Vec<Cell> {
     let mid = quote.bid.midpoint(quote.ask);
     let greek = |value| if quote.has_greeks() { Cell::Ratio(value) } else { Cell::Null };
     vec![
         Cell::text(quote.contract.name()),
         Cell::Symbol(quote.contract.underlying),
         Cell::Time(quote.expiration.second),
-        Cell::text(if quote.contract.side == Side::LoggedCall { "call" } else { "put" }),
+        Cell::text(if quote.contract.side == Side::Call { "call" } else { "put" }),
         Cell::Price(quote.contract.strike),
         Cell::Time(quote.expiration.first_traded),
         Cell::Int(quote.expiration.days_from(quote.tick.session.date)),
@@ -122,7 +122,7 @@ pub fn quotes(request: &DataRequest, name: &str) -> OrRefusal<CellTable> {
         request.check_cache(tick)?;
         Vec::from_iter((has_begun(&tick) && tick.session.date <= expiration.date).then_some(tick))
     };
-    let row = |tick| cells(&Quote::at(&stock, contract, expiration, tick), Cell::Price);
+    let row = |tick| cells(&OptionQuote::at(&stock, contract, expiration, tick), Cell::Price);
     let billing = Billing::PerThousandRows.unless(request.is_free(stock.symbol));
     Ok(CellTable::new(COLUMNS, billing, ticks.into_iter().map(row)))
 }
@@ -173,7 +173,7 @@ pub fn lookup(request: &DataRequest, text: &str) -> OrRefusal<CellTable> {
     let (mut expires, mut side, mut strike) = (None, None, None);
     for word in words {
         match word.to_ascii_lowercase().as_str() {
-            "call" | "calls" | "c" => side = Some(Side::LoggedCall),
+            "call" | "calls" | "c" => side = Some(Side::Call),
             "put" | "puts" | "p" => side = Some(Side::Put),
             date if date.contains(['/', '-']) => {
                 let day_first = || Date::strptime("%d-%m-%Y", date).ok();

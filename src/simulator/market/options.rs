@@ -80,7 +80,7 @@ pub fn strikes(stock: &Stock, day: Date, count: usize) -> Vec<Price> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
-    LoggedCall,
+    Call,
     Put,
 }
 
@@ -105,7 +105,7 @@ impl Contract {
             underlying: Symbol::parse(root)?,
             expires: Date::new(2000 + year as i16, month as i8, day as i8).ok()?,
             side: match terms.get(6..7)? {
-                "C" | "c" => Side::LoggedCall,
+                "C" | "c" => Side::Call,
                 "P" | "p" => Side::Put,
                 _ => return None,
             },
@@ -115,7 +115,7 @@ impl Contract {
 
     pub fn name(&self) -> String {
         let (year, month, day) = (self.expires.year(), self.expires.month(), self.expires.day());
-        let side = if self.side == Side::LoggedCall { 'C' } else { 'P' };
+        let side = if self.side == Side::Call { 'C' } else { 'P' };
         let (root, strike) = (self.underlying.as_str(), self.strike / 10);
         format!("{root}{:02}{month:02}{day:02}{side}{strike:08}", year % 100)
     }
@@ -125,7 +125,7 @@ impl Contract {
     }
 }
 
-pub struct Quote {
+pub struct OptionQuote {
     pub contract: Contract,
     pub expiration: Expiration,
     pub tick: Tick,
@@ -145,7 +145,7 @@ pub struct Quote {
     pub vega: f64,
 }
 
-impl Quote {
+impl OptionQuote {
     /// Black-Scholes with no interest, on a mild smile.
     pub fn at(stock: &Stock, contract: Contract, expiration: Expiration, tick: Tick) -> Self {
         let underlying_price = stock.price(tick.session.date, tick.second);
@@ -156,7 +156,7 @@ impl Quote {
         let deviation = iv * years.sqrt();
         let d1 = moneyness / deviation + deviation / 2.0;
         let density = (-d1 * d1 / 2.0).exp() / TAU.sqrt();
-        let sign: i64 = if contract.side == Side::LoggedCall { 1 } else { -1 };
+        let sign: i64 = if contract.side == Side::Call { 1 } else { -1 };
         let signed = |d: f64| sign as f64 * normal_cdf(sign as f64 * d);
         let value = spot * signed(d1) - strike * signed(d1 - deviation);
 

@@ -1,5 +1,5 @@
 //! The symbols that callers have lately asked a provider for. Where one call takes many symbols,
-//! those that are due ride along with any call, and their own callers need not queue for another.
+//! those that are due are added to any call, and their own callers need not queue for another.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

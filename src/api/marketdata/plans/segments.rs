@@ -170,6 +170,7 @@ impl SegmentsPlan {
             api: request.api.clone(),
             query: request.query.clone(),
             is_whole,
+            is_refresh: request.context.is_refresh(),
             split: Some((parts.clone(), missing)),
         };
         let sub_request = request.sub_request(target, estimate, handler);

@@ -21,7 +21,7 @@ use crate::clock::Moment;
 
 /// Where to look, and for what.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Search {
+enum Scope {
     /// On this replica first, so that what memory can answer never waits for Redis.
     Local,
     /// Also in Redis, and among the fetches in flight.
@@ -32,7 +32,7 @@ enum Search {
 /// Finds the request's own response, and the keys of those that it could be cut from.
 struct IndexPlan {
     request: Arc<MarketRequest>,
-    search: Search,
+    scope: Scope,
     /// The request's own, then its family's index if it has one.
     keys: Vec<Arc<str>>,
     reads_disk: bool,
@@ -41,7 +41,7 @@ struct IndexPlan {
 /// Looks those responses up, and cuts the answer from the first that settles it.
 struct CutPlan {
     request: Arc<MarketRequest>,
-    search: Search,
+    scope: Scope,
     view: View,
     sources: Vec<(Query, Selection)>,
     /// For each source, its own key and that of its decoded table.
@@ -67,61 +67,61 @@ pub fn fresh(request: &Arc<MarketRequest>, now: Moment) -> Box<dyn Plan> {
     }
     index_plan(
         request,
-        if request.api.has_replicas { Search::Local } else { Search::Everywhere },
+        if request.api.has_replicas { Scope::Local } else { Scope::Everywhere },
         now,
     )
 }
 
 pub fn stale(request: &Arc<MarketRequest>, now: Moment) -> Box<dyn Plan> {
-    index_plan(request, Search::Stale, now)
+    index_plan(request, Scope::Stale, now)
 }
 
 pub fn index_key(query: &Query, now: Moment) -> Option<Arc<str>> {
     Some((subset::family(query, now.new_york().date())? + INDEX_SUFFIX).into())
 }
 
-fn index_plan(request: &Arc<MarketRequest>, search: Search, now: Moment) -> Box<dyn Plan> {
+fn index_plan(request: &Arc<MarketRequest>, scope: Scope, now: Moment) -> Box<dyn Plan> {
     let index = index_key(&request.query, now);
     // Daily bars up to today are live, but their family may have history on disk.
-    let reads_disk = search == Search::Stale
+    let reads_disk = scope == Scope::Stale
         || request.is_worth_a_disk_read(now)
         || (index.is_some() && request.query.endpoint != Endpoint::Chain);
     let keys = [request.key().into()].into_iter().chain(index).collect();
-    Box::new(IndexPlan { request: request.clone(), search, keys, reads_disk })
+    Box::new(IndexPlan { request: request.clone(), scope, keys, reads_disk })
 }
 
 fn nothing_found(
     request: &Arc<MarketRequest>,
-    search: Search,
+    scope: Scope,
     own: Option<Arc<StoredResponse>>,
     now: Moment,
 ) -> Decision {
-    match search {
-        Search::Local => Decision::Replan(index_plan(request, Search::Everywhere, now)),
-        Search::Everywhere => Decision::Replan(whole::widened_if_useful(request, now)),
-        Search::Stale => stale::newest_of([own, None]),
+    match scope {
+        Scope::Local => Decision::Replan(index_plan(request, Scope::Everywhere, now)),
+        Scope::Everywhere => Decision::Replan(whole::widened_if_useful(request, now)),
+        Scope::Stale => stale::newest_of([own, None]),
     }
 }
 
 impl Plan for IndexPlan {
     fn lookup(&self) -> Lookup<'_> {
-        let in_redis = self.search != Search::Local && self.keys.len() > 1;
+        let in_redis = self.scope != Scope::Local && self.keys.len() > 1;
         Lookup { keys: &self.keys, on_disk: self.reads_disk, in_redis }
     }
 
     fn next(&self, state: &PlanState) -> Step {
-        let (request, search, query, now) =
-            (&self.request, self.search, &self.request.query, state.now);
+        let (request, scope, query, now) =
+            (&self.request, self.scope, &self.request.query, state.now);
         let own = state.found[0].response();
         if let Some(fresh) = own.filter(|own| {
-            search != Search::Stale && request.accepts_response(own, state.arrived, now)
+            scope != Scope::Stale && request.accepts_response(own, state.arrived, now)
         }) {
             return Step::answer(Answer::new(fresh.clone(), Origin::Cache));
         }
         let own =
-            own.filter(|own| search == Search::Stale && request.accepts_stale(own, now)).cloned();
+            own.filter(|own| scope == Scope::Stale && request.accepts_stale(own, now)).cloned();
         let Some(view) = request.view().filter(|_| query.endpoint.is_table()) else {
-            return Step::Done(nothing_found(request, search, own, now));
+            return Step::Done(nothing_found(request, scope, own, now));
         };
         let with_all_columns = (!view.is_plain()).then(|| query.key_without(&view::PARAMETERS));
         let listed = match state.found.get(1).and_then(|index| index.entry.as_ref()) {
@@ -136,16 +136,16 @@ impl Plan for IndexPlan {
                 .map(|selection| (source, selection))
         }));
         if sources.is_empty() {
-            return Step::Done(nothing_found(request, search, own, now));
+            return Step::Done(nothing_found(request, scope, own, now));
         }
         let keys = sources
             .iter()
             .flat_map(|(source, _)| [source.key().into(), table_key(source)])
             .collect();
-        let reads_disk = search == Search::Stale || request.is_worth_a_disk_read(now);
+        let reads_disk = scope == Scope::Stale || request.is_worth_a_disk_read(now);
         Step::replan(Box::new(CutPlan {
             request: request.clone(),
-            search,
+            scope,
             view,
             sources,
             keys,
@@ -157,20 +157,16 @@ impl Plan for IndexPlan {
 
 impl Plan for CutPlan {
     fn lookup(&self) -> Lookup<'_> {
-        Lookup {
-            keys: &self.keys,
-            on_disk: self.reads_disk,
-            in_redis: self.search != Search::Local,
-        }
+        Lookup { keys: &self.keys, on_disk: self.reads_disk, in_redis: self.scope != Scope::Local }
     }
 
     fn next(&self, state: &PlanState) -> Step {
-        let (request, search, now) = (self.request.clone(), self.search, state.now);
+        let (request, scope, now) = (self.request.clone(), self.scope, state.now);
         let with_entries = || self.sources.iter().zip(state.found.chunks(2));
         let usable = Vec::from_iter(
             with_entries().filter_map(|(source, found)| self.usable(source, found, state)),
         );
-        if usable.is_empty() && search == Search::Everywhere {
+        if usable.is_empty() && scope == Scope::Everywhere {
             let mut fetches = with_entries().flat_map(|(_, found)| found[0].joinable.iter().rev());
             if let Some(fetch) =
                 fetches.find(|fetch| request.may_join(fetch, request.class(now), now))
@@ -184,9 +180,9 @@ impl Plan for CutPlan {
             usable.iter().map(|it| it.response.body.len()).sum(),
         );
         let work = move || match usable.into_iter().find_map(|source| source.cut(&request, &view)) {
-            Some(cut) if search == Search::Stale => stale::newest_of([own, Some(cut.response)]),
+            Some(cut) if scope == Scope::Stale => stale::newest_of([own, Some(cut.response)]),
             Some(cut) => Decision::Answer(cut),
-            None => nothing_found(&request, search, own, now),
+            None => nothing_found(&request, scope, own, now),
         };
         Step::Assemble { bytes, work: Box::new(work) }
     }
@@ -202,8 +198,8 @@ impl CutPlan {
     ) -> Option<Source> {
         let (request, now) = (&self.request, state.now);
         let is_good = |response: &&Arc<StoredResponse>| {
-            freshness_of_cut(request, query, response).is_some_and(|all| match self.search {
-                Search::Stale => all.are_usable(now, &request.tolerance(), &request.api.calendar),
+            freshness_of_cut(request, query, response).is_some_and(|all| match self.scope {
+                Scope::Stale => all.are_usable(now, &request.tolerance(), &request.api.calendar),
                 _ => all.iter().all(|part| request.accepts(part, state.arrived, now)),
             })
         };

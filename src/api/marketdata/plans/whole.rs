@@ -145,6 +145,7 @@ impl WholePlan {
             api: request.api.clone(),
             query: self.query.clone(),
             is_whole: self.is_shared(),
+            is_refresh: context.is_refresh(),
             split: None,
         };
         let mut sub_request = request.sub_request(self.target.clone(), price.unwrap_or(1), handler);
@@ -163,12 +164,13 @@ impl WholePlan {
             sub_request.terms.replay = Replay::Never;
         }
         let has_all_columns = View::of(&self.query, None).is_some_and(|view| view.is_plain());
-        let lasts = matches!(request.class(now), DataClass::History | DataClass::Reference);
+        let lasts = request.class(now).lasts();
         let index = index_key(&self.query, now).filter(|_| has_all_columns);
         SubRequest {
             keys: self.key.to_vec(),
             is_expensive: sub_request.is_expensive || price.is_none(),
-            listed_in: index.map(|index| (index, if lasts { Keep::OnDisk } else { Keep::InRedis })),
+            index_to_update: index
+                .map(|index| (index, if lasts { Keep::OnDisk } else { Keep::InRedis })),
             ..sub_request
         }
     }

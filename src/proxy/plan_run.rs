@@ -1,8 +1,9 @@
-//! Gathers what is known of a plan's keys: from memory, the disk, Redis and the fetches in flight.
+//! One plan being carried out: what memory, the disk, Redis and the in-flight map have for its keys,
+//! and what the fetches that it has waited for have brought.
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::future::join_all;
 
 use super::backend::{FlightInfo, SharedFetch};
@@ -10,12 +11,13 @@ use super::balance;
 use super::replicas::ReplicaView;
 use super::transaction::{HANGING, Transaction, Wait};
 use crate::api::{Days, Entry, Fetch, Fetched, Found, Joinable, Lookup, PlanState};
+use crate::clock::Moment;
 use crate::cluster::{Claim, RemoteFetch};
 use crate::problem::Problem;
 use crate::upstream::in_flight::LockedInFlight;
 
 /// One plan's keys, and all that has been learnt of them.
-pub struct Search<'a> {
+pub struct PlanRun<'a> {
     transaction: &'a Transaction,
     state: PlanState,
     /// Entries once seen. They serve this request even if memory drops them while it waits.
@@ -34,13 +36,17 @@ enum Candidate {
     Remote(RemoteFetch, Vec<Arc<str>>),
 }
 
-impl<'a> Search<'a> {
+impl<'a> PlanRun<'a> {
     /// Reads the disk and Redis, if the plan wants that.
     pub async fn begin(
         transaction: &'a Transaction,
         Lookup { keys, on_disk, in_redis }: Lookup<'_>,
     ) -> Self {
         let (backend, mut replicas) = (&transaction.backend, ReplicaView::default());
+        // A replica that has just started first learns what was invalidated while it was down.
+        if on_disk && backend.cluster.is_some() {
+            transaction.context.caller.account.has_lease.wait().await;
+        }
         let loaded = if on_disk {
             backend.cache.load(keys, |key| backend.group_of(key)).await
         } else {
@@ -79,17 +85,27 @@ impl<'a> Search<'a> {
     ) -> &PlanState {
         self.candidates.clear();
         let mut found = std::mem::take(&mut self.state.found);
+        // A fetch that is out of date for one key is joined for none, since it would bring them all.
+        let flights = found
+            .iter()
+            .flat_map(|it| in_flight.get(&it.key).iter().map(move |flight| (flight, &it.key)));
+        let outdated = flights.filter(|(flight, key)| !self.is_joinable(flight, key));
+        let outdated: HashSet<_> = outdated.map(|(flight, _)| Arc::as_ptr(flight)).collect();
         for Found { key, entry, joinable } in &mut found {
             *entry = self.entry(key);
             joinable.clear();
-            if let Some(remote) =
-                self.replicas.elsewhere.get(key).filter(|_| self.may_join_replicas).copied()
+            if let Some(remote) = self
+                .replicas
+                .remote_fetches
+                .get(key)
+                .filter(|remote| self.may_join_replicas && self.is_within_max_age(remote.sent))
+                .copied()
             {
                 joinable.push(self.offer_remote(remote, key));
             }
             for flight in in_flight.get(key) {
                 self.transaction.note_in_flight(&flight.call);
-                if self.may_join_here && self.is_joinable(flight, key) {
+                if self.may_join_here && !outdated.contains(&Arc::as_ptr(flight)) {
                     joinable.push(self.offer(flight));
                 }
             }
@@ -107,7 +123,7 @@ impl<'a> Search<'a> {
             (present, held) => present.or_else(|| held.cloned()),
         };
         self.held.extend(fetched.clone().map(|entry| (key.clone(), entry)));
-        // On a tie the later one wins.
+        // On equal versions the fetched entry is preferred.
         cache.get_derived(key).into_iter().chain(fetched).max_by_key(|entry| entry.newest)
     }
 
@@ -115,17 +131,21 @@ impl<'a> Search<'a> {
     fn is_joinable(&self, flight: &SharedFetch, key: &str) -> bool {
         let (backend, call) = (&self.transaction.backend, &flight.call);
         let Some((sent, version)) = call.sent().zip(call.version()) else { return true };
-        // A call that has outlasted its timeout was sent before the machine slept. One that hangs
-        // behind an open breaker would keep its waiters from ever probing.
+        // A call that has outlasted its timeout was sent before the machine slept. A hung call is not
+        // joined while the breaker is open, since only a new call can test the upstream.
         let is_barred = call.terms.is_quick && backend.upstream.barred_until(call).is_some();
         let longest = if is_barred { HANGING } else { backend.upstream.link.timeout };
         // In a series, a newer write may be for other days.
         let is_superseded = flight.about.days.is_none()
             && flight.about.watch.state(key).is_some_and(|state| state.newest() > version);
-        self.transaction.now().since(sent)
-            < self.transaction.context.directives.oldest().min(longest)
+        self.is_within_max_age(sent)
+            && self.transaction.now().since(sent) < longest
             && !is_superseded
             && !backend.cache.is_overtaken(&flight.about.watch, key, version)
+    }
+
+    fn is_within_max_age(&self, sent: Moment) -> bool {
+        self.transaction.now().since(sent) < self.transaction.context.directives.age_limit()
     }
 
     fn offer(&mut self, flight: &SharedFetch) -> Joinable {
@@ -176,7 +196,7 @@ impl<'a> Search<'a> {
 
     fn uses_replicas(&self) -> bool {
         self.transaction.backend.cluster.is_some()
-            && !self.transaction.context.directives.oldest().is_zero()
+            && !self.transaction.context.directives.age_limit().is_zero()
     }
 
     pub fn take_claims(&mut self, keys: &[Arc<str>]) -> Vec<Claim> {
@@ -205,8 +225,12 @@ impl<'a> Search<'a> {
         let mut has_received = false;
         for (wait, result) in waits.iter().zip(results.await) {
             let (received, is_remote) = (result?, matches!(wait, Wait::Remote(..)));
-            self.may_join_replicas &= !is_remote && received.is_none();
-            self.may_join_here &= is_remote || received.is_none();
+            match (is_remote, &received) {
+                (true, _) => self.may_join_replicas = false,
+                (false, Some(_)) => (self.may_join_here, self.may_join_replicas) = (false, false),
+                // It failed for a reason of its own request's, so another fetch is still worth joining.
+                (false, None) => {}
+            }
             has_received |= received.is_some();
             self.state.received.extend(received);
         }
