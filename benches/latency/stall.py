@@ -57,7 +57,10 @@ def measure(binary: Path, rounds: int) -> Delays:
     huge = gzip.decompress(recorded[urlsplit(HUGE).path].body)
     delays, checksum = Delays(len(huge)), zlib.crc32(huge)
 
-    with _mock_upstream(recorded) as upstream, ProcessPoolExecutor(1, _FORK, os.nice, (19,)) as caller:
+    with (
+        _mock_upstream(recorded) as upstream,
+        ProcessPoolExecutor(1, _FORK, os.nice, (19,)) as caller,
+    ):
         # Forks the caller now, rather than among the timed hits.
         caller.submit(int).result()
         for _ in range(rounds):
