@@ -3,7 +3,7 @@
 use std::ops::{Add, Sub};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
 use jiff::civil::{Date, DateTime};
@@ -91,6 +91,25 @@ impl From<Timestamp> for Moment {
 impl From<SystemTime> for Moment {
     fn from(time: SystemTime) -> Self {
         Self(time.duration_since(UNIX_EPOCH).map_or(0, millis))
+    }
+}
+
+/// Both clocks, read together. The monotonic one stands still while the machine sleeps.
+#[derive(Clone, Copy, Debug)]
+pub struct Stopwatch(Moment, Instant);
+
+impl Stopwatch {
+    pub fn start(clock: &Clock) -> Self {
+        Self(clock.now(), Instant::now())
+    }
+
+    /// What the wall clock would show if the machine had not slept.
+    pub fn awake_time(&self) -> Moment {
+        self.0 + self.1.elapsed()
+    }
+
+    pub fn has_slept(&self, now: Moment) -> bool {
+        now.since(self.awake_time()) > Duration::from_secs(60)
     }
 }
 

@@ -3,6 +3,7 @@
 //! The library exists for the `rationd` binary and its tests, and is not a stable interface.
 
 pub mod api;
+pub mod body_memory;
 pub mod budget;
 pub mod cache;
 pub mod cli;

@@ -68,11 +68,24 @@ impl Problem {
         }
     }
 
-    pub fn out_of_time(waited: Duration) -> Self {
-        let message = format!(
-            "the upstream has not answered in {waited:.0?}; a call already sent goes on and fills the cache, so ask again"
-        );
+    /// `fate` says what has become of the call.
+    pub fn out_of_time(waited: Duration, fate: &str) -> Self {
+        let message = format!("there is no answer after {waited:.0?}; {fate}");
         Self::outage(StatusCode::GATEWAY_TIMEOUT, "http_response_timeout", message)
+    }
+
+    pub fn out_of_memory() -> Self {
+        let message =
+            "other bodies have been using all of server.body_memory; ask again, or raise it";
+        Self {
+            retry_after: Some(Duration::from_secs(1)),
+            is_outage: false,
+            ..Self::outage(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "proxy_internal_error",
+                message.to_owned(),
+            )
+        }
     }
 
     pub fn slept() -> Self {

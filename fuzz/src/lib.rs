@@ -14,12 +14,13 @@ use rationd::api::marketdata::dialect::MarketDataDialect;
 use rationd::api::marketdata::endpoint::Endpoint;
 use rationd::api::marketdata::freshness::Freshness;
 use rationd::api::marketdata::parts::{Parts, PartsResponse, Slot};
+use rationd::api::marketdata::price::Price;
 use rationd::api::marketdata::query::{Query, rewrite};
 use rationd::api::marketdata::shape::Shape;
 use rationd::api::marketdata::subset::{self, Selection};
 use rationd::api::marketdata::table::Table;
 use rationd::api::marketdata::view::View;
-use rationd::api::marketdata::{cost, dates as when, group_of, quality};
+use rationd::api::marketdata::{dates as when, group_of, quality};
 use rationd::budget::dialects;
 use rationd::budget::ledger::{Ledger, Receipt};
 use rationd::cache::format;
@@ -54,7 +55,7 @@ pub fn query(input: &[u8]) {
     let Some(query) = parse(target) else { return };
     let (calendar, today) = (Calendar::default(), NOW.new_york().date());
     Freshness::new(DataClass::of(&query, today, &calendar), NOW, &calendar);
-    assert!(cost::estimate(&query, today, &calendar).is_none_or(|credits| credits >= 0));
+    assert!(Price::of(&query, today, &calendar).upper_bound() >= 0);
     assert_eq!(Query::from_key(query.key()).map(|again| again.endpoint), Some(query.endpoint));
     query.mentions("SPY");
     group_of(query.key());
@@ -200,6 +201,8 @@ pub fn limit_headers(input: &[u8]) {
             ledger.settle(
                 &ticket,
                 &Receipt {
+                    is_success: true,
+                    lost: None,
                     path: "/a",
                     reported: &signals.budgets,
                     consumer: &"app".into(),

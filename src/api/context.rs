@@ -38,8 +38,6 @@ pub struct Caller {
     /// The account of the daemon's own token, or the anonymous one if it has none.
     pub daemon_account: Arc<Account>,
     pub consumer: Arc<Consumer>,
-    /// Its budget or another consumer's reserve must know a request's price before it is sent.
-    pub needs_price: bool,
 }
 
 /// The secrets in a request.

@@ -32,25 +32,21 @@ pub use self::plan::{
 pub use self::purge::{KeyMatcher, Purge, PurgeMistake};
 pub use self::response::{StoredResponse, Validity};
 use crate::budget::balance::Balance;
-use crate::clock::{Clock, Moment};
+use crate::clock::Moment;
 use crate::config::{ApiSettings, CacheSettings, Profile};
-use crate::observe::failures::RecentFailures;
 use crate::observe::usage::Outcome;
 use crate::problem::Problem;
-use crate::upstream::{ClientError, Dialect};
+use crate::upstream::{ClientError, Common, Dialect};
 use crate::wire::Gzip;
 
 /// The implementation of [`Api`] that the settings ask for.
 pub fn open(
     settings: &ApiSettings,
     cache: &CacheSettings,
-    failures: &Arc<RecentFailures>,
-    clock: &Clock,
+    common: &Common,
 ) -> Result<Arc<dyn Api>, ClientError> {
     Ok(match settings.upstream.profile {
-        Profile::MarketData => {
-            Arc::new(marketdata::MarketData::new(settings, cache, failures, clock)?)
-        }
+        Profile::MarketData => Arc::new(marketdata::MarketData::new(settings, cache, common)?),
         Profile::Http => Arc::new(http::HttpApi::new(settings, cache)),
     })
 }
@@ -136,8 +132,7 @@ pub trait ApiRequest: Send + Sync {
 pub struct Capabilities {
     /// The values of the `endpoint` label in metrics.
     pub endpoints: &'static [&'static str],
-    /// A free path whose response reports the account's balance.
-    pub balance_path: Option<&'static str>,
+
     /// The environment variable in which its clients take a base URL.
     pub base_url_variable: Option<&'static str>,
     /// What to tell a user who has set no token.

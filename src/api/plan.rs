@@ -43,6 +43,8 @@ pub struct PlanState {
     pub round: usize,
     /// An entry serves the request if it was fresh at this time, however long the request then waits.
     pub arrived: Moment,
+    /// The most that the consumer's guards would let it spend now. `None` if it has none.
+    pub allowance: Option<i64>,
     /// When the first round ended.
     pub resumed: Option<Moment>,
     pub now: Moment,
@@ -194,6 +196,12 @@ impl Days {
 
     pub fn contains(self, day: i32) -> bool {
         (self.first..=self.last).contains(&day)
+    }
+}
+
+impl Fetch {
+    pub fn is_costly(&self) -> bool {
+        self.start.iter().any(|it| it.terms.is_costly())
     }
 }
 

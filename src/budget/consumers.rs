@@ -2,15 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::pace::Pace;
+use crate::clock::Moment;
 use crate::config::{self, consumers::MAX_CONSUMERS};
 
 use crate::observe::usage::Tally;
 
 pub const DEFAULT: &str = "default";
+/// A consumer counts as active for this long after its last request.
+const ACTIVE_FOR: Duration = Duration::from_secs(600);
 /// Names past the cap share this one, so that the bill still adds up.
 const OVERFLOW: &str = "other";
 
@@ -48,15 +53,19 @@ pub struct Consumer {
     /// One for each endpoint. They outlive a reload.
     pub tallies: Vec<Arc<Tally>>,
     pub pace: Arc<Mutex<Pace>>,
+    is_configured: bool,
+    /// When its last request came.
+    last_seen: Arc<AtomicI64>,
 }
 
 impl Consumer {
     fn new(
         name: &str,
-        rules: config::ConsumerSettings,
+        configured: Option<&config::ConsumerSettings>,
         endpoints: usize,
         earlier: Option<&Arc<Self>>,
     ) -> Arc<Self> {
+        let rules = configured.cloned().unwrap_or_default();
         let (tallies, pace) = earlier.map_or_else(
             || ((0..endpoints).map(|_| Arc::default()).collect(), Arc::default()),
             |it| (it.tallies.clone(), it.pace.clone()),
@@ -66,7 +75,13 @@ impl Consumer {
             rules,
             tallies,
             pace,
+            is_configured: configured.is_some(),
+            last_seen: earlier.map(|it| it.last_seen.clone()).unwrap_or_default(),
         })
+    }
+
+    pub fn note_request(&self, now: Moment) {
+        self.last_seen.store(now.0, Relaxed);
     }
 
     pub fn name(&self) -> &str {
@@ -98,7 +113,7 @@ impl Consumers {
         let build = |name: &str| {
             Consumer::new(
                 name,
-                configured.get(name).cloned().unwrap_or_default(),
+                configured.get(name),
                 endpoints,
                 earlier.and_then(|all| all.by_name.get(name)),
             )
@@ -132,6 +147,19 @@ impl Consumers {
             .find(|it| it.rules.key.as_ref().is_some_and(|key| key.matches(credential)))
     }
 
+    /// Whether any consumer but this one is configured or was recently active.
+    pub fn has_others_than(&self, consumer: &Consumer, now: Moment) -> bool {
+        let is_active =
+            |other: &Consumer| now.since(Moment(other.last_seen.load(Relaxed))) < ACTIVE_FOR;
+        self.all().any(|other| {
+            other.name() != consumer.name() && (other.is_configured || is_active(other))
+        })
+    }
+
+    pub fn have_budgets(&self) -> bool {
+        self.all().any(|it| it.rules.budget.is_some())
+    }
+
     pub fn with_reserves(&self) -> impl Iterator<Item = &Arc<Consumer>> {
         self.special.iter().filter(|it| it.rules.reserve.is_some())
     }
@@ -144,9 +172,9 @@ impl Consumers {
         let endpoints = self.default.tallies.len();
         let overflows = self.by_name.len() >= MAX_CONSUMERS;
         for name in [name].into_iter().chain(overflows.then_some(OVERFLOW)) {
-            self.by_name.entry(name.into()).or_insert_with(|| {
-                Consumer::new(name, config::ConsumerSettings::default(), endpoints, None)
-            });
+            self.by_name
+                .entry(name.into())
+                .or_insert_with(|| Consumer::new(name, None, endpoints, None));
         }
     }
 }

@@ -8,11 +8,21 @@ use crate::clock::Moment;
 use crate::config::Amount;
 use crate::problem::Problem;
 
-/// Whether any rule needs to know a request's price before it is sent.
-pub fn needs_price(consumer: &Consumer, all: &Consumers) -> bool {
-    consumer.rules.max_request_cost.is_some()
-        || consumer.rules.budget.is_some()
-        || all.with_reserves().any(|other| other.name() != consumer.name())
+/// The most that one request of `consumer`'s may cost now. `None` if no rule limits it.
+pub fn allowance(
+    consumer: &Consumer,
+    all: &Consumers,
+    ledger: &mut Ledger,
+    now: Moment,
+) -> Option<i64> {
+    let limit = ledger.balance(now).map(|balance| balance.limit);
+    let by_budget = consumer
+        .rules
+        .budget
+        .map(|budget| budget.of(limit).map_or(0, |budget| budget - used(consumer, ledger)));
+    let has_reserves = all.with_reserves().any(|other| other.name() != consumer.name());
+    let by_reserves = has_reserves.then(|| spendable(consumer, all, ledger, now).unwrap_or(0));
+    [consumer.rules.max_request_cost, by_budget, by_reserves].into_iter().flatten().min()
 }
 
 /// Whether any rule means nothing until the account's balance is known.
@@ -59,6 +69,16 @@ pub fn check(
             "consumer {name} has used {} of its budget of {budget} credits, and this request would cost about {cost}",
             used(consumer, ledger)
         );
+        let unchecked = ledger.unchecked_by(name);
+        if unchecked > 0 && ledger.spent_by(name) - unchecked + cost <= budget {
+            let message = format!(
+                "{why}; {unchecked} of those are for calls whose answers were lost, and come back if the upstream shows that they were not billed"
+            );
+            return Err(Problem {
+                is_outage: true,
+                ..Problem::limit(message, Some(Duration::from_secs(5)))
+            });
+        }
         return refuse(why, ledger.spent_by(name) + cost <= budget);
     }
     let Some(balance) = balance else {

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::allowance::Allowance;
 use super::balance::{Balance, Reading, Style, Update};
 use super::budgets::{Budgets, Reported};
+use super::lost::{CallLog, LostCall};
 use crate::clock::Moment;
 use crate::config::Rate;
 
@@ -19,6 +20,9 @@ pub const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 const WINDOW_SLACK: u64 = 2;
 /// The window of consumers' budgets on an API that has none and is given no rate.
 const DAY: Duration = Duration::from_secs(86_400);
+
+/// The clock has been set back if it is this far behind a time that it has shown.
+const SET_BACK: Duration = Duration::from_secs(5);
 
 type ByConsumer = BTreeMap<Arc<str>, i64>;
 
@@ -34,12 +38,26 @@ pub struct Ledger {
     pub(super) elsewhere: BTreeMap<u64, ByConsumer>,
     /// When that window ends, while the upstream has reported none.
     pub(super) own_reset: Moment,
+    /// The window before this one, in case it was only our clock that ended it.
+    pub(super) previous: Option<PastWindow>,
+    /// The latest time that the clock has shown.
+    pub(super) last_seen: Moment,
+    /// When a call last went to see whether an empty budget is still empty.
+    pub(super) last_probe: Moment,
+    pub(super) calls: CallLog,
     pub rate: Option<Rate>,
     /// Estimates for each consumer's calls that are queued or under way.
     pub(super) held: ByConsumer,
     /// Estimates for the calls on the wire.
     pub(super) in_flight: i64,
     pub(super) probing: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct PastWindow {
+    pub window: i64,
+    pub reset: Moment,
+    pub spent: ByConsumer,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,10 +92,13 @@ pub enum Preflight {
 /// A call on the wire. It must come back through [`Ledger::settle`].
 #[derive(Debug)]
 pub struct Ticket {
+    number: u64,
     estimate: i64,
     /// The budgets that it draws on, and how many readings each had had when it was sent.
     drawn: SmallVec<[(usize, u64); 2]>,
     probe: bool,
+    /// It went although a budget that it draws on was empty.
+    was_empty: bool,
 }
 
 /// What an answer means for the ledger.
@@ -86,6 +107,9 @@ pub struct Receipt<'a> {
     pub reported: &'a [Reported],
     pub consumer: &'a Arc<str>,
     pub cost: i64,
+    pub is_success: bool,
+    /// Set if the response was lost, and a later balance can show whether it was billed.
+    pub lost: Option<LostCall>,
 }
 
 impl Default for Ledger {
@@ -99,6 +123,10 @@ impl Default for Ledger {
             spent,
             elsewhere,
             own_reset,
+            previous: None,
+            last_seen: Moment(0),
+            last_probe: Moment(0),
+            calls: CallLog::default(),
             rate: None,
             held,
             in_flight: 0,
@@ -137,24 +165,69 @@ impl Ledger {
     }
 
     fn roll(&mut self, now: Moment) {
-        let own_ended = self.budgets.all.is_empty() && now >= self.own_reset;
+        let set_back = self.last_seen.since(now);
+        if set_back > SET_BACK {
+            self.follow_clock_back(set_back, now);
+        }
+        self.last_seen = self.last_seen.max(now);
+        let main = self.budgets.main();
+        let (window, reset, is_guess) =
+            (self.window(), self.reset(), main.is_some_and(|it| it.reading().is_none()));
+        let own_ended = main.is_none() && now >= self.own_reset;
         if own_ended {
-            let length = (self.rate.map_or(DAY, |rate| rate.per).as_millis() as i64).max(1);
-            self.own_reset =
-                Moment(now.0.div_euclid(length).saturating_add(1).saturating_mul(length));
+            self.own_reset = self.next_own_reset(now);
         }
         if self.budgets.roll(now) || own_ended {
+            if !is_guess {
+                self.previous =
+                    Some(PastWindow { window, reset, spent: std::mem::take(&mut self.spent) });
+            }
             self.open_window();
         }
+    }
+
+    fn next_own_reset(&self, now: Moment) -> Moment {
+        let length = (self.rate.map_or(DAY, |rate| rate.per).as_millis() as i64).max(1);
+        Moment(now.0.div_euclid(length).saturating_add(1).saturating_mul(length))
+    }
+
+    /// No real time has been undone, so every deadline keeps its distance, and what was spent stays spent.
+    fn follow_clock_back(&mut self, by: Duration, now: Moment) {
+        self.allowance.charges.iter_mut().for_each(|(expires, _)| *expires = *expires - by);
+        for balance in self.budgets.all.iter_mut().map(|budget| &mut budget.balance) {
+            (balance.reset, balance.heard) = (balance.reset - by, balance.heard - by);
+        }
+        self.pause.iter_mut().for_each(|pause| pause.until = pause.until - by);
+        // A window of our own may be lengthened by up to its length, but never made to start again.
+        if self.own_reset.since(now) > self.rate.map_or(DAY, |rate| rate.per) * 2 {
+            self.own_reset = self.next_own_reset(now);
+        }
+        (self.last_seen, self.last_probe) = (now, self.last_probe - by);
+        self.resume_previous_if(|previous| now < previous.reset);
+    }
+
+    fn resume_previous_if(&mut self, is_still_open: impl FnOnce(&mut PastWindow) -> bool) {
+        for (consumer, credits) in
+            self.previous.take_if(is_still_open).into_iter().flat_map(|it| it.spent)
+        {
+            self.add_spent(&consumer, credits);
+        }
+    }
+
+    fn add_spent(&mut self, consumer: &Arc<str>, credits: i64) {
+        let spent = self.spent.entry(consumer.clone()).or_default();
+        *spent = spent.saturating_add(credits).max(0);
     }
 
     fn open_window(&mut self) {
         self.spent.clear();
         self.elsewhere.clear();
+        self.calls.forget_lost();
     }
 
     /// A free call, or a retry that the upstream timed itself, has an `estimate` of 0.
     pub fn preflight(&mut self, path: &str, estimate: i64, now: Moment) -> Preflight {
+        self.roll(now);
         match self.pause {
             // A clock set back must not stretch a pause.
             Some(pause) if now < pause.until && pause.until.since(now) <= LONGEST_PAUSE => {
@@ -162,7 +235,7 @@ impl Ledger {
             }
             Some(_) if self.probing => return Preflight::Undecided,
             _ if estimate == 0 => return Preflight::Go,
-            _ => self.roll(now),
+            _ => {}
         }
         let places = self.budgets.drawn_on_by(path);
         let drawn = || places.iter().filter_map(|place| self.budgets.all.get(*place));
@@ -185,6 +258,8 @@ impl Ledger {
             self.allowance.charge(rate, estimate, now);
         }
         let places = self.budgets.drawn_on_by(path);
+        let was_empty = estimate > 0
+            && places.iter().any(|place| self.budgets.all[*place].balance.remaining <= 0);
         let draw = |place: usize| {
             let budget = self.budgets.all.get_mut(place)?;
             budget.in_flight += estimate;
@@ -193,7 +268,7 @@ impl Ledger {
         let drawn = places.into_iter().filter_map(draw).collect();
         let probe = self.pause.is_some_and(|pause| pause.cut_short);
         self.probing |= probe;
-        Ticket { estimate, drawn, probe }
+        Ticket { number: self.calls.begin(self.budgets.main()), estimate, drawn, probe, was_empty }
     }
 
     pub fn settle(&mut self, ticket: &Ticket, receipt: &Receipt<'_>, now: Moment) {
@@ -219,8 +294,30 @@ impl Ledger {
         let is_over = update == Update::Ignored
             && receipt.reported.iter().all(|budget| budget.reading.reset <= now);
         if receipt.cost > 0 && !is_over {
-            let spent = self.spent.entry(receipt.consumer.clone()).or_default();
-            *spent = spent.saturating_add(receipt.cost);
+            self.add_spent(receipt.consumer, receipt.cost);
+        }
+        if let Some(lost) = receipt.lost.clone() {
+            self.add_spent(receipt.consumer, lost.estimate);
+            return self.calls.lose(ticket.number, lost);
+        }
+        let balance = self
+            .budgets
+            .main()
+            .copied()
+            .filter(|it| !receipt.reported.is_empty() && it.reading().is_some());
+        if let Some(balance) = balance {
+            self.resume_previous_if(|previous| previous.window == balance.window);
+        } else if receipt.reported.is_empty() && receipt.is_success && ticket.was_empty {
+            // Some APIs report their budget only when they refuse.
+            for (place, _) in &ticket.drawn {
+                let balance = &mut self.budgets.all[*place].balance;
+                balance.remaining = balance.limit;
+            }
+        }
+        for (consumer, correction) in
+            self.calls.answer(ticket.number, receipt.cost, balance.as_ref())
+        {
+            self.add_spent(&consumer, correction);
         }
     }
 
@@ -260,6 +357,43 @@ impl Ledger {
     /// Whether the upstream has ever accepted this account's token, as far as the books show.
     pub fn is_used(&self) -> bool {
         !self.budgets.all.is_empty() || !self.spent.is_empty()
+    }
+
+    /// A token that has never been accepted or counted has nothing to remember.
+    pub fn is_worth_saving(&self) -> bool {
+        self.is_used()
+            || self.allowance.total > 0
+            || self.pause.is_some()
+            || self.previous.as_ref().is_some_and(|it| !it.spent.is_empty())
+    }
+
+    /// Whether forgetting this ledger would let the account pass a limit.
+    pub fn is_binding(&mut self, has_consumer_budgets: bool, now: Moment) -> bool {
+        self.roll(now);
+        self.allowance.used(now) > 0
+            || self.paused_until(now).is_some()
+            || (has_consumer_budgets && !self.spent.is_empty())
+    }
+
+    /// Whether the upstream itself has reported the current window.
+    pub fn is_confirmed(&mut self, now: Moment) -> bool {
+        self.roll(now);
+        self.budgets.main().is_some_and(|balance| balance.reading().is_some())
+    }
+
+    pub fn unchecked_by(&self, consumer: &str) -> i64 {
+        self.calls.unchecked(consumer)
+    }
+
+    /// Whether it is time for one call to find out if an empty budget has been topped up.
+    pub fn is_probe_due(&self, now: Moment) -> bool {
+        let empty = self.budgets.all.iter().filter(|budget| budget.balance.remaining <= 0);
+        let last_heard = empty.map(|budget| budget.balance.heard).min().unwrap_or(now);
+        now.since(last_heard.max(self.last_probe)) >= LONGEST_PAUSE
+    }
+
+    pub fn note_probe(&mut self, now: Moment) {
+        self.last_probe = now;
     }
 
     pub fn spent_by(&self, consumer: &str) -> i64 {
@@ -333,7 +467,14 @@ mod tests {
             [Reported { name: name.into(), reading, is_scoped: true, is_secondary: false }];
         ledger.settle(
             ticket,
-            &Receipt { path, reported: &reported, consumer: &"app".into(), cost },
+            &Receipt {
+                is_success: true,
+                lost: None,
+                path,
+                reported: &reported,
+                consumer: &"app".into(),
+                cost,
+            },
             START,
         );
     }
@@ -393,7 +534,14 @@ mod tests {
         assert_eq!(ledger.preflight("/", 1, later), Preflight::Undecided);
         ledger.settle(
             &probe,
-            &Receipt { path: "/", reported: &[], consumer: &"app".into(), cost: 0 },
+            &Receipt {
+                is_success: true,
+                lost: None,
+                path: "/",
+                reported: &[],
+                consumer: &"app".into(),
+                cost: 0,
+            },
             later,
         );
         assert_eq!(ledger.preflight("/", 1, later), Preflight::Go);

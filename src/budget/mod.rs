@@ -8,6 +8,10 @@ pub mod consumers;
 pub mod dialects;
 pub mod guard;
 pub mod ledger;
+pub mod lost;
 mod pace;
 mod record;
 pub mod signals;
+
+/// A call that costs at most this is repeated without first finding out whether it was billed.
+pub const CHEAP: i64 = 10;

@@ -1,5 +1,5 @@
-//! A ledger as JSON, on disk and in Redis. Stored formats 1 and 2 have the same shape, so replicas
-//! of both can keep to one budget. Renaming a field here changes the format.
+//! A ledger as JSON, on disk and in Redis. Stored formats 1 and 2 differ only in optional fields, so
+//! replicas of both can keep to one budget. Renaming a field here changes the format.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::allowance::Allowance;
 use super::balance::{Balance, Style};
 use super::budgets::{Budget, Budgets};
-use super::ledger::{Closed, Ledger, Pause};
+use super::ledger::{Closed, Ledger, PastWindow, Pause};
 use crate::clock::Moment;
 
 /// Times are milliseconds since 1970.
@@ -20,10 +20,17 @@ struct LedgerRecord {
     budgets: BudgetsRecord,
     allowance: AllowanceRecord,
     pause: Option<PauseRecord>,
-    spent: BTreeMap<Arc<str>, i64>,
-    elsewhere: BTreeMap<u64, BTreeMap<Arc<str>, i64>>,
+    spent: Spending,
+    elsewhere: BTreeMap<u64, Spending>,
     own_reset: i64,
+    /// Format 1 lacks these two. This is the window, its reset, and what each consumer spent in it.
+    #[serde(default)]
+    previous: Option<(i64, i64, Spending)>,
+    #[serde(default)]
+    last_seen: i64,
 }
+
+type Spending = BTreeMap<Arc<str>, i64>;
 
 #[derive(Serialize, Deserialize)]
 struct BudgetsRecord {
@@ -110,13 +117,24 @@ impl Ledger {
             spent: self.spent.clone(),
             elsewhere: self.elsewhere.clone(),
             own_reset: self.own_reset.0,
+            previous: self.previous.clone().map(|it| (it.window, it.reset.0, it.spent)),
+            last_seen: self.last_seen.0,
         };
         serde_json::to_vec(&record).ok()
     }
 
     pub fn decode(json: &[u8]) -> Option<Self> {
-        let LedgerRecord { origin, budgets, allowance, pause, spent, elsewhere, own_reset } =
-            serde_json::from_slice(json).ok()?;
+        let LedgerRecord {
+            origin,
+            budgets,
+            allowance,
+            pause,
+            spent,
+            elsewhere,
+            own_reset,
+            previous,
+            last_seen,
+        } = serde_json::from_slice(json).ok()?;
         let budget = |BudgetRecord { name, balance, is_secondary }| {
             let BalanceRecord { limit, remaining, reset, window, heard, style, longest, confirmed } =
                 balance;
@@ -148,6 +166,12 @@ impl Ledger {
             spent,
             elsewhere,
             own_reset: Moment(own_reset),
+            previous: previous.map(|(window, reset, spent)| PastWindow {
+                window,
+                reset: Moment(reset),
+                spent,
+            }),
+            last_seen: Moment(last_seen),
             ..Self::default()
         })
     }

@@ -9,7 +9,7 @@ use super::format1;
 use super::store::{self, Result};
 use crate::api::{Group, marketdata};
 
-pub const OLD_TABLE: &str = "items";
+const OLD_TABLE: &str = "items";
 /// The old rows have no group to find them by, so an invalidation is noted until they are converted.
 pub const SCHEMA: &str = "CREATE TABLE invalidated_groups (group_id INTEGER PRIMARY KEY);";
 
@@ -23,6 +23,17 @@ pub fn is_needed(db: &Connection) -> Result<bool> {
 pub fn invalidate(db: &Connection, group: Group) -> Result<()> {
     db.execute("INSERT OR IGNORE INTO invalidated_groups VALUES (?)", [group.0.cast_signed()])?;
     Ok(())
+}
+
+/// Returns the keys removed.
+pub fn remove(db: &Connection, matches: &dyn Fn(&str) -> bool) -> Result<Vec<String>> {
+    let mut keys = Vec::new();
+    for key in db.prepare("SELECT key FROM items")?.query_map([], |row| row.get::<_, String>(0))? {
+        keys.extend(Some(key?).filter(|key| matches(key)));
+    }
+    let mut delete = db.prepare("DELETE FROM items WHERE key = ?")?;
+    keys.iter().try_for_each(|key| delete.execute([key]).map(drop))?;
+    Ok(keys)
 }
 
 /// Returns whether there is more to do.

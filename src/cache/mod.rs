@@ -3,6 +3,7 @@
 //!
 //! It is the only place that decides whether a write may replace an entry. The rules are in `order.rs`.
 
+mod connection;
 mod disk;
 mod filter;
 pub mod format;
@@ -11,30 +12,31 @@ mod invalidation;
 mod migration;
 mod order;
 mod pending;
+mod state_dir;
 mod store;
+mod worker;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
 
-use self::disk::Disk;
+use self::connection::StoreConnection;
+use self::disk::{Disk, Work};
 pub use self::invalidation::Invalidation;
 pub use self::order::Watch;
 use self::order::{GroupState, KeyState, WriteOrder};
 pub use self::store::{FILE_NAME, StoreError};
 use crate::api::{Derived, Entry, Group, Keep, KeyMatcher, Write};
+use crate::body_memory::Lease;
 use crate::budget::ledger::Ledger;
 use crate::clock::Clock;
 use crate::config::CacheSettings;
-use crate::offload::off_thread;
+
 use crate::version::Version;
 
-/// A disk slower than this is treated as not having the entry.
-const DISK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Derived entries get this fraction of memory, so they can never evict what cost credits.
 const DERIVED_SHARE: u64 = 8;
 /// What a derived entry takes to remember one source.
@@ -42,6 +44,9 @@ const PER_SOURCE: usize = 200;
 const LARGE_ENTRY: usize = 256 * 1024;
 
 type Memory<V> = moka::sync::Cache<Arc<str>, V, foldhash::quality::RandomState>;
+
+/// Entries from the disk, and the room that was found for them.
+pub type Loaded<Room> = (Vec<(Arc<str>, Entry)>, Option<Room>);
 
 pub struct Cache {
     fetched: Memory<FetchedEntry>,
@@ -67,17 +72,25 @@ struct DerivedEntry {
 }
 
 impl Cache {
-    pub fn open(settings: &CacheSettings, clock: &Clock) -> Arc<Self> {
+    /// It fails only if another process has the state directory. `owner` names this one to the next.
+    pub fn open(
+        settings: &CacheSettings,
+        owner: String,
+        max_queued_bytes: usize,
+        clock: &Clock,
+    ) -> Result<Arc<Self>, StoreError> {
         if settings.disk > 0 && settings.state_dir.is_none() {
             tracing::warn!(
                 "history will not survive a restart: there is no home directory, and cache.state_dir is not set"
             );
         }
         let dir = settings.state_dir.clone().filter(|_| settings.disk > 0);
-        let disk = dir.map(|dir| Disk::open(dir, settings.disk));
+        let connection =
+            dir.map(|dir| StoreConnection::new(dir, settings.disk, owner)).transpose()?;
+        let disk = connection.map(|connection| Disk::open(connection, max_queued_bytes));
         disk.iter().for_each(|disk| clock.observe(disk.newest_version()));
         let for_derived = settings.memory / DERIVED_SHARE;
-        Arc::new(Self {
+        Ok(Arc::new(Self {
             fetched: memory(settings.memory - for_derived, |it: &FetchedEntry| it.entry.weight()),
             derived: memory(for_derived, |it: &Arc<DerivedEntry>| {
                 it.entry.weight() + it.sources.len() * PER_SOURCE
@@ -85,7 +98,7 @@ impl Cache {
             order: Mutex::default(),
             purges: AtomicU64::new(0),
             disk,
-        })
+        }))
     }
 
     /// What the upstream sent, however old, unless it has been invalidated.
@@ -174,26 +187,34 @@ impl Cache {
         }
     }
 
-    /// Brings into memory whichever of `keys` are only on disk, and returns those entries too, since
-    /// memory may be too small to keep them.
-    pub async fn load(
+    /// Brings into memory whichever of `keys` are only on disk. It returns those entries too, since
+    /// memory may be too small to keep them, and so `admit` is first asked for room for their bytes.
+    /// The error is that size, if it was refused.
+    pub async fn load<Room: Send + 'static>(
         self: &Arc<Self>,
         keys: &[Arc<str>],
         group_of: impl Fn(&str) -> Group,
-    ) -> Vec<(Arc<str>, Entry)> {
-        let Some(disk) = self.disk.clone() else { return Vec::new() };
+        admit: impl FnOnce(usize) -> Option<Room> + Send + 'static,
+    ) -> Result<Loaded<Room>, usize> {
+        let nothing = || Ok((Vec::new(), None));
+        let Some(disk) = &self.disk else { return nothing() };
         let absent = keys.iter().filter(|key| disk.may_have(key) && self.valid(key).is_none());
         let absent = Vec::from_iter(absent.map(|key| (key.clone(), group_of(key))));
         if absent.is_empty() {
-            return Vec::new();
+            return nothing();
         }
         let (cache, watch) = (self.clone(), self.watch(absent.clone()));
-        let loading = off_thread(move || {
-            let load =
-                |(key, _): (Arc<str>, _)| Some((key.clone(), cache.load_one(&disk, &watch, &key)?));
-            absent.into_iter().filter_map(load).collect()
+        let loading = disk.run(Work::Read, move |disk| {
+            let saved = absent.into_iter().map(|(key, _)| (disk.weight(&key), key));
+            let saved = Vec::from_iter(saved.filter(|(weight, _)| *weight > 0));
+            let bytes = saved.iter().map(|(weight, _)| weight).sum();
+            let room = admit(bytes).ok_or(bytes)?;
+            let load = |(_, key): (_, Arc<str>)| {
+                Some((key.clone(), cache.get(&key).or_else(|| cache.load_one(disk, &watch, &key))?))
+            };
+            Ok((saved.into_iter().filter_map(load).collect(), Some(room)))
         });
-        tokio::time::timeout(DISK_TIMEOUT, loading).await.unwrap_or_default()
+        loading.await.unwrap_or_else(nothing)
     }
 
     /// Blocks. A write during the read may since have been evicted, so then the key is read again.
@@ -263,11 +284,30 @@ impl Cache {
         self.disk.as_ref().map_or(Ok(()), |disk| disk.remove_damaged())
     }
 
-    /// Waits briefly for the disk to take what is pending, so that a crash cannot undo it.
+    /// Waits for the disk to take what is pending, so that a crash cannot undo it.
     pub async fn flush(&self) {
-        if let Some(disk) = self.disk.clone() {
-            let _ = tokio::time::timeout(DISK_TIMEOUT, off_thread(move || disk.flush())).await;
+        self.on_disk(Work::Flush, Disk::flush).await;
+    }
+
+    /// The same for the ledgers alone.
+    pub async fn flush_ledgers(&self) {
+        self.on_disk(Work::SaveLedgers, Disk::save_ledgers).await;
+    }
+
+    async fn on_disk(&self, work: Work, job: fn(&Disk)) {
+        if let Some(disk) = &self.disk {
+            disk.run(work, job).await;
         }
+    }
+
+    /// Keeps a fetch's memory while the disk is behind with its writes.
+    pub fn hold_until_written(&self, lease: &Arc<Lease>) {
+        self.disk.iter().for_each(|disk| disk.hold_if_overfull(lease));
+    }
+
+    /// To be called now and then.
+    pub fn check_disk(&self) {
+        self.disk.iter().for_each(|disk| disk.give_up_if_stalled());
     }
 
     pub fn save_ledger(&self, account: &str, ledger: &Ledger) {
@@ -282,9 +322,9 @@ impl Cache {
         saved.filter_map(|(account, json)| Some((account, Ledger::decode(&json)?))).collect()
     }
 
-    /// Blocks until everything is on disk.
-    pub fn close(&self) {
-        self.disk.iter().for_each(|disk| disk.close());
+    /// Returns once everything is on disk.
+    pub async fn close(&self) {
+        self.on_disk(Work::Flush, Disk::close).await;
     }
 
     /// Entries in memory, their bytes, and the bytes on disk.

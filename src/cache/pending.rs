@@ -7,26 +7,24 @@ use foldhash::HashMap;
 use super::invalidation::{Cutoff, Invalidation};
 use crate::api::{Entry, Group};
 
-/// A disk that cannot keep up loses writes past this, rather than filling memory.
-const MAX_BYTES: usize = 192 << 20;
-
 #[derive(Clone, Debug, Default)]
 pub struct PendingChanges {
     pub entries: HashMap<Arc<str>, (Group, Entry)>,
     pub cutoffs: HashMap<Group, Cutoff>,
-    pub ledgers: HashMap<String, Vec<u8>>,
+
     bytes: usize,
 }
 
 impl PendingChanges {
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.cutoffs.is_empty() && self.ledgers.is_empty()
+        self.entries.is_empty() && self.cutoffs.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn put(&mut self, key: Arc<str>, group: Group, entry: Entry) {
-        if self.bytes >= MAX_BYTES {
-            return self.give_up_on(group, &entry);
-        }
         let merged =
             self.entry(&key).map_or_else(|| entry.clone(), |earlier| earlier.merged_with(&entry));
         self.bytes += merged.weight();
@@ -37,6 +35,13 @@ impl PendingChanges {
     /// A write will not reach the disk, so the older entry that it was to replace must go.
     pub fn give_up_on(&mut self, group: Group, entry: &Entry) {
         self.invalidate(&Invalidation { group, version: entry.newest, except: None });
+    }
+
+    pub fn give_up_on_all(&mut self) {
+        self.bytes = 0;
+        std::mem::take(&mut self.entries)
+            .values()
+            .for_each(|(group, entry)| self.give_up_on(*group, entry));
     }
 
     pub fn invalidate(&mut self, invalidation: &Invalidation) {

@@ -1,7 +1,7 @@
 //! The SQLite file. Each value carries a checksum, since SQLite does not notice a flipped digit.
 
 use std::fs;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,11 +15,11 @@ use crate::clock::Clock;
 use crate::version::Version;
 
 pub const FILE_NAME: &str = "rationd.db";
-pub const MAX_LEDGERS: usize = 1024;
+pub const MAX_LEDGERS: usize = 4096;
 
 /// Rows are replaced, never updated, so the lowest rowid is always the oldest write.
 const SCHEMA: &str = "
-    CREATE TABLE IF NOT EXISTS entries (key TEXT NOT NULL UNIQUE, group_id INTEGER NOT NULL, oldest INTEGER NOT NULL, checksum INTEGER NOT NULL, value BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS entries (key TEXT NOT NULL UNIQUE, group_id INTEGER NOT NULL, oldest INTEGER NOT NULL, weight INTEGER NOT NULL, checksum INTEGER NOT NULL, value BLOB NOT NULL);
     CREATE INDEX IF NOT EXISTS entries_by_group ON entries (group_id);
     CREATE TABLE IF NOT EXISTS ledgers (key TEXT NOT NULL UNIQUE, checksum INTEGER NOT NULL, value BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS clock (id INTEGER PRIMARY KEY, newest INTEGER NOT NULL);";
@@ -30,6 +30,8 @@ pub enum StoreError {
     Damaged(String),
     #[error("it was written by a newer rationd (format {0}, and this one reads {number})", number = format::NUMBER)]
     Newer(i64),
+    #[error("{} is in use by another rationd ({owner}); stop that one, or give this one its own --state-dir", dir.display())]
+    InUse { dir: PathBuf, owner: String },
     #[error("{0}")]
     Unavailable(String),
 }
@@ -63,7 +65,6 @@ pub struct Store {
 
 impl Store {
     pub fn open(dir: &Path, cap: u64) -> Result<Self> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let path = dir.join(FILE_NAME);
         // SQLite gives its side files the mode of this one.
         fs::OpenOptions::new().create(true).append(true).mode(0o600).open(&path)?;
@@ -115,12 +116,26 @@ impl Store {
     }
 
     pub fn get(&mut self, key: &str) -> Result<Option<Entry>> {
+        self.migrate_key(key)?;
+        read(&self.db, key)
+    }
+
+    pub fn weight(&mut self, key: &str) -> Result<usize> {
+        self.migrate_key(key)?;
+        let weight = self
+            .db
+            .prepare_cached("SELECT weight FROM entries WHERE key = ?")?
+            .query_row([key], |row| Ok(row.get::<_, u32>(0).unwrap_or(0)));
+        Ok(weight.optional()?.unwrap_or(0) as usize)
+    }
+
+    fn migrate_key(&mut self, key: &str) -> Result<()> {
         if self.is_migrating {
             let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
             migration::migrate_key(&batch, key)?;
             batch.commit()?;
         }
-        read(&self.db, key)
+        Ok(())
     }
 
     /// Returns whether there is more to migrate.
@@ -160,7 +175,7 @@ impl Store {
         Ok(intact.map(|(key, _, value)| (key, value)).collect())
     }
 
-    pub fn put_ledgers(&mut self, ledgers: &HashMap<String, Vec<u8>>) -> Result<()> {
+    pub fn put_ledgers(&mut self, ledgers: &[(String, Vec<u8>)]) -> Result<()> {
         if ledgers.is_empty() {
             return Ok(());
         }
@@ -172,7 +187,7 @@ impl Store {
                 value,
             ))?;
         }
-        batch.execute("DELETE FROM ledgers WHERE rowid NOT IN (SELECT rowid FROM ledgers ORDER BY rowid DESC LIMIT ?)", [MAX_LEDGERS as i64])?;
+        batch.prepare_cached("DELETE FROM ledgers WHERE rowid IN (SELECT rowid FROM ledgers ORDER BY rowid LIMIT max(0, (SELECT count(*) FROM ledgers) - ?))")?.execute([MAX_LEDGERS as i64])?;
         Ok(batch.commit()?)
     }
 
@@ -207,22 +222,43 @@ impl Store {
         Ok(batch.commit()?)
     }
 
-    pub fn remove(
+    /// Removes the matching entries among some of the keys past `after`, and adds their keys to
+    /// `removed`. Returns where to go on from, if there are more.
+    pub fn remove_page(
         &mut self,
+        after: &str,
         version: Version,
         matches: &dyn Fn(&str) -> bool,
-    ) -> Result<Vec<String>> {
+        removed: &mut Vec<String>,
+    ) -> Result<Option<String>> {
         let batch = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let mut keys =
-            delete_matching(&batch, "entries", &format!("oldest < {}", version.0), matches)?;
-        if self.is_migrating {
-            keys.extend(delete_matching(&batch, migration::OLD_TABLE, "TRUE", matches)?);
+        // A migration moves rows from one table to the other, so its old rows all go in the first page.
+        if self.is_migrating && after.is_empty() {
+            removed.extend(migration::remove(&batch, matches)?);
+        }
+        let mut select = batch.prepare_cached(
+            "SELECT key, oldest FROM entries WHERE key > ? ORDER BY key LIMIT 200",
+        )?;
+        let page: Vec<(String, i64)> = select
+            .query_map([after], |row| Ok((row.get(0)?, row.get(1)?)))?
+            .collect::<rusqlite::Result<_>>()?;
+        drop(select);
+        let last = page.last().map(|(key, _)| key.clone());
+        for (key, _) in page
+            .into_iter()
+            .filter(|(key, oldest)| oldest.unsigned_abs() < version.0 && matches(key))
+        {
+            batch.prepare_cached("DELETE FROM entries WHERE key = ?")?.execute([&key])?;
+            removed.push(key);
         }
         shrink(&batch)?;
         batch.commit()?;
-        // Until then the log still holds what was removed.
-        self.db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?;
-        Ok(keys)
+        Ok(last)
+    }
+
+    /// Until then the write-ahead log still holds what was removed.
+    pub fn empty_log(&mut self) -> Result<()> {
+        Ok(self.db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?)
     }
 
     pub fn bytes(&self) -> Result<u64> {
@@ -256,34 +292,17 @@ pub fn merge(
         db.prepare_cached("DELETE FROM entries WHERE key = ?")?.execute([key])?;
         return Ok(());
     };
-    db.prepare_cached("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?)")?.execute((
+    db.prepare_cached("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)")?.execute((
         key,
         group.0.cast_signed(),
         merged.oldest.0.cast_signed(),
+        merged.weight() as i64,
         checksum(key, &value),
         &value,
     ))?;
     db.prepare_cached("INSERT INTO clock VALUES (1, ?) ON CONFLICT DO UPDATE SET newest = max(newest, excluded.newest)")?
         .execute([merged.newest.0.cast_signed()])?;
     Ok(())
-}
-
-fn delete_matching(
-    db: &Connection,
-    table: &str,
-    condition: &str,
-    matches: &dyn Fn(&str) -> bool,
-) -> Result<Vec<String>> {
-    let mut keys = Vec::new();
-    for key in db
-        .prepare(&format!("SELECT key FROM {table} WHERE {condition}"))?
-        .query_map([], |row| row.get::<_, String>(0))?
-    {
-        keys.extend(Some(key?).filter(|key| matches(key)));
-    }
-    let mut delete = db.prepare(&format!("DELETE FROM {table} WHERE key = ?"))?;
-    keys.iter().try_for_each(|key| delete.execute([key]).map(drop))?;
-    Ok(keys)
 }
 
 /// The file's size, and how much of it is in use.

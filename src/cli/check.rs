@@ -6,24 +6,25 @@ use bytesize::ByteSize;
 
 use super::{CliResult, live_check, say};
 use crate::api::http::StandardDialect;
+use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::config::{ApiSettings, Config};
-use crate::upstream::Upstream;
+use crate::upstream::{Common, Upstream};
 
 pub async fn check(config: Config, live: bool) -> CliResult {
     let (Config { server, cache, .. }, api) = (&config, config.root());
     let ApiSettings { upstream, consumers, .. } = api;
     // Setting up each client is what brings a bad `ca_file` to light.
-    let (failures, clock) = Default::default();
+    let common = Common::new(server, Clock::default());
     let (link, retry) = (upstream.link.clone(), api.retry.clone());
     let mistakes = [
-        crate::api::open(api, cache, &failures, &clock).err().map(|error| error.to_string()),
+        crate::api::open(api, cache, &common).err().map(|error| error.to_string()),
         config
             .cluster
             .as_ref()
-            .and_then(|it| Cluster::start(it, api, &clock).err())
+            .and_then(|it| Cluster::start(it, api, &common).err())
             .map(|error| error.to_string()),
-        Upstream::new("primary", link, retry, Arc::new(StandardDialect), failures, clock)
+        Upstream::new("primary", link, retry, Arc::new(StandardDialect), common)
             .err()
             .map(|error| error.to_string()),
     ];

@@ -76,7 +76,9 @@ pub async fn purge(config: &Config, purge: Purge) -> CliResult {
     offline.cache.disk = if store.is_some() { u64::MAX } else { 0 };
     let proxy = Proxy::new(offline, Clock::default(), false)?;
     proxy.connect_to_cluster().await;
-    let removed = proxy.purge(purge).await?;
+    let removed = proxy.purge(purge).await;
+    proxy.save().await;
+    let removed = removed?;
     say(format_args!(
         "No daemon is running at {}.{}{}",
         config.server.listen,

@@ -10,7 +10,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::{CliResult, say};
 use crate::clock::Clock;
 use crate::config::{Config, Sources};
-use crate::offload::off_thread;
+
 use crate::proxy::Proxy;
 use crate::server::{self, Server};
 
@@ -20,6 +20,7 @@ pub async fn serve(config: Config, sources: &Sources) -> CliResult {
     let _oversize = signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?;
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let listener = listen(config.server.listen)?;
+
     let proxy = Proxy::new(config, Clock::default(), false)?;
     proxy.join_cluster();
     let capabilities = proxy.root().settings().api.capabilities();
@@ -34,6 +35,7 @@ pub async fn serve(config: Config, sources: &Sources) -> CliResult {
     };
     if let Some(outcome) = early_end {
         proxy.leave_cluster().await;
+        proxy.save().await;
         return outcome;
     }
     announce(&proxy, listener.local_addr()?);
@@ -53,7 +55,7 @@ pub async fn run(proxy: Arc<Proxy>, listener: TcpListener, stop: impl Future<Out
     Server::new(proxy.clone()).run(listener, stop).await;
     housekeeping.abort();
     proxy.leave_cluster().await;
-    off_thread(move || proxy.save()).await;
+    proxy.save().await;
 }
 
 /// The handlers are installed at once, so that a signal during start-up is not lost.
@@ -92,7 +94,7 @@ pub fn announce(proxy: &Proxy, address: SocketAddr) {
 /// Only a rejected token is an error. Any other trouble may pass, and the cache is useful meanwhile.
 pub async fn verify_token(proxy: &Proxy, config: &Config) -> CliResult {
     let (backend, upstream) = (proxy.root(), &config.root().upstream);
-    let path = backend.settings().api.capabilities().balance_path;
+    let path = backend.upstream.dialect.balance_path();
     let Some((token, path)) = upstream.token.as_ref().filter(|_| upstream.verify_token).zip(path)
     else {
         return Ok(());

@@ -19,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 
 macro_rules! scripts {
     ($($name:ident = $file:literal),*) => {$(
-        pub static $name: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!(concat!("scripts/", $file))));
+        pub static $name: LazyLock<Script> = LazyLock::new(|| Script::new(concat!(include_str!("scripts/prelude.lua"), include_str!(concat!("scripts/", $file)))));
     )*};
 }
 
@@ -30,7 +30,8 @@ scripts!(
     POST = "post.lua",
     SPEND = "spend.lua",
     ANNOUNCE = "announce.lua",
-    HEARD = "heard.lua"
+    HEARD = "heard.lua",
+    BAR = "bar.lua"
 );
 
 pub struct RedisLink {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::connection::CONSULT;
+use super::connection::{BAR, CONSULT};
 use super::outbox::Outgoing;
 use super::{BATCH, Cluster};
 use crate::api::{Entry, Group};
@@ -16,6 +16,10 @@ use crate::version::Version;
 /// What the script answers.
 const CLAIMED: u8 = 1;
 const ELSEWHERE: u8 = 2;
+const TOO_LARGE: u8 = 3;
+
+/// What one reply may hold. A key whose parts do not fit is asked about again by itself.
+const USUAL_REPLY: usize = 256 * 1024;
 
 /// One key to ask Redis about.
 pub struct Wanted {
@@ -34,6 +38,7 @@ pub struct SharedKey {
     pub claim: Option<Claim>,
     /// Another replica's fetch.
     pub elsewhere: Option<RemoteFetch>,
+    is_too_large: bool,
 }
 
 /// A fetch, as its claim describes it to other replicas.
@@ -62,12 +67,30 @@ impl Cluster {
     /// One answer for each key, or fewer if Redis is lost. A key for which there are new parts is
     /// claimed only if the caller `insists`, since those parts may be all that it needs.
     pub async fn consult(self: &Arc<Self>, wanted: &[Wanted], insists: bool) -> Vec<SharedKey> {
+        let mut answers = self.ask(wanted, insists, USUAL_REPLY).await;
+        for (wanted, answer) in
+            wanted.chunks(1).zip(&mut answers).filter(|(_, answer)| answer.is_too_large)
+        {
+            let _one_at_a_time = self.large_read.lock().await;
+            if let Some(whole) = self.ask(wanted, insists, usize::MAX).await.pop() {
+                *answer = whole;
+            }
+        }
+        answers
+    }
+
+    async fn ask(
+        self: &Arc<Self>,
+        wanted: &[Wanted],
+        insists: bool,
+        max_bytes: usize,
+    ) -> Vec<SharedKey> {
         let mut answers = Vec::with_capacity(wanted.len());
         for batch in wanted.chunks(BATCH) {
             let Some(session) = self.link.session() else { break };
             let mut script = CONSULT.arg(&self.link.prefix);
             script.arg(&self.link.data_prefix).arg(self.link.claimant(&session));
-            script.arg(self.claim_lifetime.as_millis() as u64).arg(insists);
+            script.arg(self.claim_lifetime.as_millis() as u64).arg(insists).arg(max_bytes);
             for Wanted { key, group, held, claim_for } in batch {
                 let parts = held.as_ref().and_then(Entry::part_versions);
                 let at_least =
@@ -104,7 +127,7 @@ impl Cluster {
                     Vec::from_iter(parts.iter().filter_map(|part| format::decode(part)));
                 parts.sort_by_key(|part| part.newest);
                 let elsewhere = serde_json::from_str(&theirs).ok().filter(|_| answer == ELSEWHERE);
-                SharedKey { parts, claim, elsewhere }
+                SharedKey { parts, claim, elsewhere, is_too_large: answer == TOO_LARGE }
             };
             answers.extend(
                 off_thread_if_heavy(bytes, move || {
@@ -133,10 +156,10 @@ impl Cluster {
             .await
             .ok()?;
         self.clock.observe(Version(latest.unwrap_or(0)));
-        redis::pipe()
-            .hset(&state, "purged", self.clock.next_version().0)
-            .expire(&state, 8 * 86_400)
-            .exec_async(&mut connection)
+        BAR.arg(&self.link.prefix)
+            .arg(&state)
+            .arg(self.clock.next_version().0)
+            .invoke_async::<()>(&mut connection)
             .await
             .ok()?;
         // Entries in an older format go too, or a replica that is not upgraded yet could still get them.

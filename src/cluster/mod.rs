@@ -11,7 +11,7 @@ mod reservations;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -23,6 +23,7 @@ pub use self::entries::{Claim, RemoteFetch, SharedKey, Wanted};
 use crate::api::{Group, Purge};
 use crate::clock::Clock;
 use crate::config::{self, ApiSettings, ClusterSettings};
+use crate::upstream::Common;
 use crate::version::Version;
 
 /// The most keys in one script, since Redis does nothing else while it runs.
@@ -44,6 +45,11 @@ pub struct Cluster {
     members: AtomicUsize,
     outbox: mpsc::UnboundedSender<outbox::Outgoing>,
     unsent: AtomicUsize,
+    max_unsent: usize,
+    /// Held while a large entry is read, so that only one is in memory at a time.
+    large_read: tokio::sync::Mutex<()>,
+    /// When Redis was last found to be full.
+    full_at: Mutex<Option<Instant>>,
     /// Invalidations that Redis may not have yet. Until it does, this replica must not take older parts from it.
     unannounced: Mutex<HashMap<Group, Version>>,
     announced: AtomicU64,
@@ -71,7 +77,7 @@ impl Cluster {
     pub fn start(
         settings: &ClusterSettings,
         config: &ApiSettings,
-        clock: &Clock,
+        common: &Common,
     ) -> Result<Arc<Self>, ClusterError> {
         let (upstream, (outbox, queued)) =
             (config.upstream.link.clone(), mpsc::unbounded_channel());
@@ -90,7 +96,10 @@ impl Cluster {
             unsent: AtomicUsize::new(0),
             unannounced: Mutex::default(),
             announced: AtomicU64::new(0),
-            clock: clock.clone(),
+            clock: common.clock.clone(),
+            max_unsent: common.memory.for_redis,
+            large_read: Default::default(),
+            full_at: Mutex::default(),
         });
         let sender = cluster.clone();
         tokio::spawn(async move { sender.keep_sending(queued).await });

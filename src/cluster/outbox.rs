@@ -20,7 +20,8 @@ use crate::version::Version;
 
 /// A larger entry would hold up Redis for everyone, and stays with the replica that fetched it.
 const LARGEST_ENTRY: usize = 16 << 20;
-const MAX_UNSENT_BYTES: usize = 64 << 20;
+/// A full Redis is reported again only after it has had room for this long.
+const FULL_EPISODE: Duration = Duration::from_secs(600);
 const MAX_UNANNOUNCED: usize = 100_000;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const ACKNOWLEDGEMENT_POLL: Duration = Duration::from_millis(10);
@@ -48,7 +49,7 @@ impl Cluster {
         let weight = entry.weight();
         if self.link.session().is_some()
             && weight <= LARGEST_ENTRY
-            && self.unsent.load(Relaxed) < MAX_UNSENT_BYTES
+            && self.unsent.load(Relaxed) < self.max_unsent
         {
             self.unsent.fetch_add(weight, Relaxed);
             let _ = self.outbox.send(Outgoing::Entry(key.clone(), entry.clone()));
@@ -67,7 +68,8 @@ impl Cluster {
 
     /// `None` if the others could not be told.
     pub async fn announce(&self, notices: &[Notice]) -> Option<()> {
-        let mut script = ANNOUNCE.arg(&self.link.data_prefix);
+        let mut script = ANNOUNCE.arg(&self.link.prefix);
+        script.arg(&self.link.data_prefix);
         for notice in notices {
             // The number keeps two equal notices from being one entry.
             let (number, json) =
@@ -152,6 +154,15 @@ impl Cluster {
         Some(())
     }
 
+    fn note_full(&self) {
+        let earlier = self.full_at.lock().replace(std::time::Instant::now());
+        if earlier.is_none_or(|at| at.elapsed() > FULL_EPISODE) {
+            tracing::warn!(
+                "Redis is full, so new data is not shared; limits still are. Set its maxmemory-policy to volatile-lru, or raise its maxmemory"
+            );
+        }
+    }
+
     async fn send_entries(&self, batch: Vec<Outgoing>) {
         let weigh =
             |it: &Outgoing| if let Outgoing::Entry(_, entry) = it { entry.weight() } else { 0 };
@@ -164,7 +175,9 @@ impl Cluster {
             for PostArguments { key, version, part_name, seconds_to_live, value } in &posts {
                 script.arg(&**key).arg(version).arg(part_name).arg(seconds_to_live).arg(&value[..]);
             }
-            self.link.run::<()>(&session, &script).await;
+            if self.link.run(&session, &script).await == Some(true) {
+                self.note_full();
+            }
         }
         self.unsent.fetch_sub(weight, Relaxed);
     }

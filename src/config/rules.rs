@@ -14,6 +14,8 @@ pub struct Rule {
     /// The inner `None` is "any".
     pub stale_if_error: Option<Option<Duration>>,
     pub cost: i64,
+    /// PUT and DELETE may be sent again.
+    pub is_idempotent: bool,
 }
 
 impl Rule {
@@ -53,6 +55,7 @@ pub(super) fn read(reader: &mut Reader, profile: Profile) -> Vec<Rule> {
             max_age: reader.optional(&key("max_age"), values::duration),
             stale_if_error: reader.optional(&key("stale_if_error"), values::stale_bound),
             cost: reader.or(&key("cost"), number(0..=1_000_000_000), 1),
+            is_idempotent: reader.or(&key("idempotent"), values::switch, false),
         });
     }
     rules.sort_by_key(|rule| {

@@ -10,13 +10,14 @@ use crate::budget::ledger::Ledger;
 use crate::cache::Cache;
 use crate::problem::Problem;
 
+use crate::clock::{Clock, Moment};
 use crate::cluster::Cluster;
 use crate::config::Link;
 use crate::secret::Secret;
 use crate::upstream::Account;
 
 /// Ledgers remembered for tokens that are not in use.
-const MAX_DORMANT: usize = 1024;
+const MAX_DORMANT: usize = 4000;
 
 pub struct Accounts {
     by_token: RwLock<foldhash::HashMap<String, Arc<Account>>>,
@@ -27,11 +28,12 @@ pub struct Accounts {
     saved: Mutex<HashMap<String, u64>>,
     link: Link,
     max: usize,
+    cache: Arc<Cache>,
     cluster: Option<Arc<Cluster>>,
 }
 
 impl Accounts {
-    pub fn new(link: Link, max: usize, cache: &Cache, cluster: Option<Arc<Cluster>>) -> Self {
+    pub fn new(link: Link, max: usize, cache: Arc<Cache>, cluster: Option<Arc<Cluster>>) -> Self {
         let mut dormant: HashMap<String, Ledger> = cache.saved_ledgers().into_iter().collect();
         let anonymous = Arc::new(Account::new(
             None,
@@ -45,6 +47,7 @@ impl Accounts {
             saved: Mutex::default(),
             link,
             max,
+            cache,
             cluster,
         };
         accounts.await_lease(&accounts.anonymous);
@@ -60,7 +63,12 @@ impl Accounts {
     }
 
     /// The account of a token that a caller brought.
-    pub fn of_caller(&self, token: &str) -> Result<Arc<Account>, Problem> {
+    pub fn of_caller(
+        &self,
+        token: &str,
+        has_consumer_budgets: impl FnOnce() -> bool,
+        clock: &Clock,
+    ) -> Result<Arc<Account>, Problem> {
         if let Some(account) = self.by_token.read().get(token) {
             return Ok(account.clone());
         }
@@ -71,7 +79,7 @@ impl Accounts {
             )
         };
         let token = Secret::new(token).ok_or_else(malformed)?;
-        self.make_room()?;
+        self.make_room(has_consumer_budgets(), clock.now())?;
         Ok(self.open(token))
     }
 
@@ -89,30 +97,36 @@ impl Accounts {
         self.by_token.read().values().chain([&self.anonymous]).cloned().collect()
     }
 
-    pub fn save_ledgers(&self, cache: &Cache) {
+    pub fn save_ledgers(&self) {
         let (accounts, mut saved) = (self.all(), self.saved.lock());
         saved.retain(|id, _| accounts.iter().any(|account| account.id == *id));
         for account in accounts {
             let revision = account.revision();
-            let is_changed = saved.insert(account.id.clone(), revision).unwrap_or(0) != revision;
-            // A token that the upstream has never accepted has nothing worth a write.
-            let ledger = account.with_ledger(|ledger| {
-                (is_changed && ledger.is_used()).then(|| ledger.for_restart())
-            });
-            if let Some(ledger) = ledger {
-                cache.save_ledger(&account.id, &ledger);
+            if saved.insert(account.id.clone(), revision).unwrap_or(0) != revision {
+                save_ledger(&self.cache, &account);
             }
         }
     }
 
     /// Only an account that nothing refers to may go, or its token could get two sets of permits.
     /// One that never worked goes first, so that a stream of bad tokens displaces no good one.
-    fn make_room(&self) -> Result<(), Problem> {
+    fn make_room(&self, has_consumer_budgets: bool, now: Moment) -> Result<(), Problem> {
         let mut by_token = self.by_token.write();
         if by_token.len() < self.max {
             return Ok(());
         }
-        let idle = by_token.iter().filter(|(_, account)| Arc::strong_count(account) == 1);
+        let mut dormant = self.dormant.lock();
+        if dormant.len() >= MAX_DORMANT {
+            dormant.retain(|_, ledger| ledger.is_binding(has_consumer_budgets, now));
+        }
+        // A ledger that still limits its token is never forgotten. The new token waits instead.
+        let can_go = |account: &Arc<Account>| {
+            Arc::strong_count(account) == 1
+                && !account.is_resting()
+                && (dormant.len() < MAX_DORMANT
+                    || !account.with_ledger(|ledger| ledger.is_binding(has_consumer_budgets, now)))
+        };
+        let idle = by_token.iter().filter(|(_, account)| can_go(account));
         let token = idle
             .min_by_key(|(_, account)| {
                 (account.with_ledger(|ledger| ledger.is_used()), account.last_answered())
@@ -125,10 +139,21 @@ impl Accounts {
             );
             return Err(Problem::limit(message, Some(std::time::Duration::from_secs(1))));
         };
-        let mut dormant = self.dormant.lock();
-        if account.with_ledger(|ledger| ledger.is_used()) && dormant.len() < MAX_DORMANT {
-            dormant.insert(account.id.clone(), account.with_ledger(|ledger| ledger.for_restart()));
+        save_ledger(&self.cache, &account);
+        let ledger = account.with_ledger(|ledger| ledger.for_restart());
+        if ledger.is_worth_saving() && dormant.len() < MAX_DORMANT {
+            dormant.insert(account.id.clone(), ledger);
         }
         Ok(())
     }
+}
+
+/// It is queued while the ledger is locked, so that an older state never follows a newer one.
+pub fn save_ledger(cache: &Cache, account: &Account) {
+    account.with_ledger(|ledger| {
+        let saved = ledger.for_restart();
+        if saved.is_worth_saving() {
+            cache.save_ledger(&account.id, &saved);
+        }
+    });
 }

@@ -7,32 +7,33 @@ use arc_swap::{ArcSwap, Guard};
 use tokio::time::Instant;
 
 use super::StartError;
-use super::accounts::Accounts;
+use super::accounts::{Accounts, save_ledger};
 use crate::api::{self, Api, Caller, Days, Entry, Fetched, Group, Keep, Value, Write};
 use crate::budget::consumers::{Consumer, Consumers};
-use crate::budget::guard;
+
+use crate::body_memory::{BodyMemory, Lease};
 use crate::cache::{Cache, Invalidation, Watch};
 use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::config::{ApiSettings, CacheSettings, Config};
-use crate::observe::failures::RecentFailures;
 use crate::observe::spending::ExpensiveRequests;
 use crate::problem::Problem;
 use crate::upstream::in_flight::{Flight, InFlight};
-use crate::upstream::{Account, Upstream};
+use crate::upstream::{Account, Common, Upstream};
 
 pub struct Backend {
     /// As at start-up.
     pub config: ApiSettings,
     pub upstream: Arc<Upstream>,
     pub clock: Clock,
+    pub memory: Arc<BodyMemory>,
     settings: ArcSwap<Settings>,
     pub(super) accounts: Accounts,
     pub(super) cache: Arc<Cache>,
     pub(super) cluster: Option<Arc<Cluster>>,
-    pub(super) in_flight: InFlight<FlightInfo, Arc<Fetched>>,
+    pub(super) in_flight: InFlight<FlightInfo, FetchResult>,
     pub(super) expensive: ExpensiveRequests,
-    /// Whose balance was last asked for, and when.
+    /// Whose balance was last asked for in vain, and when.
     pub(super) asking_balance: tokio::sync::Mutex<Option<(String, Instant)>>,
 }
 
@@ -55,7 +56,10 @@ pub(super) struct FlightInfo {
     pub is_expensive: bool,
 }
 
-pub(super) type SharedFetch = Arc<Flight<FlightInfo, Arc<Fetched>>>;
+/// A fetch's response, and the memory that it takes.
+pub(super) type FetchResult = (Arc<Fetched>, Arc<Lease>);
+
+pub(super) type SharedFetch = Arc<Flight<FlightInfo, FetchResult>>;
 
 impl Settings {
     fn new(
@@ -82,7 +86,6 @@ impl Settings {
 
     pub fn caller(&self, account: Arc<Account>, consumer: Arc<Consumer>) -> Caller {
         Caller {
-            needs_price: guard::needs_price(&consumer, &self.consumers),
             reported_account: account.clone(),
             daemon_account: self.daemon_account.clone(),
             account,
@@ -96,30 +99,34 @@ impl Backend {
         config: &ApiSettings,
         shared: &Config,
         cache: &Arc<Cache>,
-        failures: &Arc<RecentFailures>,
-        clock: &Clock,
+        common: &Common,
     ) -> Result<Arc<Self>, StartError> {
-        let (api, link) =
-            (api::open(config, &shared.cache, failures, clock)?, &config.upstream.link);
+        let (api, link) = (api::open(config, &shared.cache, common)?, &config.upstream.link);
         let upstream = Upstream::new(
             "primary",
             link.clone(),
             config.retry.clone(),
             api.dialect(),
-            failures.clone(),
-            clock.clone(),
+            common.clone(),
         )?;
+        let saving = cache.clone();
+        let _ = upstream.save_ledger.set(Box::new(move |account| {
+            save_ledger(&saving, account);
+            let cache = saving.clone();
+            Box::pin(async move { cache.flush_ledgers().await })
+        }));
         let cluster = shared
             .cluster
             .as_ref()
-            .map(|cluster| Cluster::start(cluster, config, clock))
+            .map(|cluster| Cluster::start(cluster, config, common))
             .transpose()?;
         let accounts =
-            Accounts::new(link.clone(), shared.server.max_accounts, cache, cluster.clone());
+            Accounts::new(link.clone(), shared.server.max_accounts, cache.clone(), cluster.clone());
         Ok(Arc::new(Self {
             config: config.clone(),
             upstream,
-            clock: clock.clone(),
+            clock: common.clock.clone(),
+            memory: common.memory.clone(),
             settings: ArcSwap::from_pointee(Settings::new(
                 api,
                 config,
@@ -153,7 +160,7 @@ impl Backend {
     }
 
     pub fn account(&self, token: &str) -> Result<Arc<Account>, Problem> {
-        self.accounts.of_caller(token)
+        self.accounts.of_caller(token, || self.settings().consumers.have_budgets(), &self.clock)
     }
 
     pub fn anonymous_account(&self) -> &Arc<Account> {

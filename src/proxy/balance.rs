@@ -11,6 +11,7 @@ use crate::budget::guard;
 use crate::clock::Moment;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
+const LOST_CALL_CHECK: Duration = Duration::from_secs(2);
 const TOP_UP_CHECK: Duration = Duration::from_secs(60);
 
 /// Lets a paced consumer's live data be just old enough for its credits to last.
@@ -37,40 +38,45 @@ pub fn pace(
     let _ = context.paced_age.set(pace.stretch(spendable.unwrap_or_default(), end.since(now)));
 }
 
-/// Whether the balance is unknown, and a percentage budget or a reserve needs it.
-pub fn is_needed(transaction: &Transaction) -> bool {
-    let (Caller { account, consumer, .. }, settings) =
-        (&transaction.context.caller, &transaction.settings);
-    settings.api.capabilities().balance_path.is_some()
+/// Whether the upstream must first confirm the balance: for a budget or a reserve, or so that the
+/// bill of a costly call can be found if its response is lost.
+pub fn is_needed(transaction: &Transaction, is_costly: bool) -> bool {
+    let Caller { account, consumer, .. } = &transaction.context.caller;
+    let is_guarded = consumer.rules.budget.is_some()
+        || guard::needs_balance(consumer, &transaction.settings.consumers);
+    transaction.backend.upstream.dialect.balance_path().is_some()
         && account.token.is_some()
-        && guard::needs_balance(consumer, &settings.consumers)
-        && account.balance(transaction.now()).is_none()
+        && (is_guarded || is_costly)
+        && !account.with_ledger(|ledger| ledger.is_confirmed(transaction.now()))
 }
 
 /// Asks for the balance, which is free, if it is needed.
-pub async fn learn(transaction: &Transaction) {
+pub async fn learn(transaction: &Transaction, is_costly: bool) {
     let (backend, account) = (&transaction.backend, &transaction.context.caller.account);
-    let Some(path) =
-        transaction.settings.api.capabilities().balance_path.filter(|_| is_needed(transaction))
-    else {
+    let is_needed = || is_needed(transaction, is_costly);
+    let Some(path) = backend.upstream.dialect.balance_path().filter(|_| is_needed()) else {
         return;
     };
-    let mut last_asked = backend.asking_balance.lock().await;
-    let is_due = last_asked
+    let mut last_failed = backend.asking_balance.lock().await;
+    let is_due = last_failed
         .as_ref()
         .is_none_or(|(id, at)| *id != account.id || at.elapsed() > ASK_AGAIN_AFTER);
-    if is_due && is_needed(transaction) {
+    if is_due && is_needed() {
         let _ = backend.upstream.internal_call(account, path).await;
-        *last_asked = Some((account.id.clone(), Instant::now()));
+        *last_failed = is_needed().then(|| (account.id.clone(), Instant::now()));
     }
 }
 
-/// While the credits are gone no call is made, so nothing else would reveal a change of plan.
-pub fn look_for_a_top_up(transaction: &Transaction) {
-    let account = &transaction.context.caller.reported_account;
-    if let Some(path) = transaction.settings.api.capabilities().balance_path
-        && account.balance(transaction.now()).is_some_and(|balance| balance.remaining <= 0)
-        && account.is_due_a_check(TOP_UP_CHECK)
+/// While the credits are gone, or a budget is taken up by lost calls, no call is made. Then nothing
+/// else would reveal a change of plan, or that those calls were not billed.
+pub fn probe_if_stuck(transaction: &Transaction) {
+    let Caller { reported_account: account, consumer, .. } = &transaction.context.caller;
+    let Some(path) = transaction.backend.upstream.dialect.balance_path() else { return };
+    let has_lost_calls = consumer.rules.budget.is_some()
+        && account.with_ledger(|ledger| ledger.unchecked_by(consumer.name())) > 0;
+    let is_empty = account.balance(transaction.now()).is_some_and(|balance| balance.remaining <= 0);
+    if (has_lost_calls && account.is_due_a_check(LOST_CALL_CHECK))
+        || (is_empty && account.is_due_a_check(TOP_UP_CHECK))
     {
         let (upstream, account) = (transaction.backend.upstream.clone(), account.clone());
         tokio::spawn(async move { upstream.internal_call(&account, path).await });

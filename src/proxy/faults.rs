@@ -7,7 +7,7 @@ use http::StatusCode;
 use crate::budget::ledger::Closed;
 use crate::clock::Moment;
 use crate::problem::Problem;
-use crate::upstream::Fault;
+use crate::upstream::{Blame, Fault};
 
 impl Problem {
     pub fn of_fault(fault: &Fault, consumer: &str, now: Moment) -> Self {
@@ -19,6 +19,22 @@ impl Problem {
             )
         };
         match fault {
+            Fault::Network { error, blame: Blame::Local, .. } => Self::outage(
+                StatusCode::SERVICE_UNAVAILABLE,
+                error,
+                format!(
+                    "the call was not sent, for a reason on this machine ({fault}); ask again, or raise the limit on open files"
+                ),
+            ),
+            Fault::Unanswered { billed, .. } => {
+                let bill = billed.map_or("it may have been billed".to_owned(), |billed| {
+                    format!("the balance has fallen by {billed} credits")
+                });
+                let message = format!(
+                    "the call was sent, but {fault} and {bill}; it was not sent again, and asking again will cost as much"
+                );
+                Self::outage(StatusCode::INTERNAL_SERVER_ERROR, "http_response_incomplete", message)
+            }
             Fault::Network { error, .. } => {
                 let status = if error.ends_with("timeout") {
                     StatusCode::GATEWAY_TIMEOUT
@@ -71,7 +87,7 @@ impl Problem {
                 Self { status, is_outage: true, ..Self::limit(message, Some(until.since(now))) }
             }
             Fault::BreakerOpen { until } => {
-                let message = format!("the upstream was not asked: {fault}; ask again then");
+                let message = format!("the upstream is not being asked: {fault}; ask again then");
                 Self {
                     retry_after: Some(until.since(now)),
                     ..Self::outage(

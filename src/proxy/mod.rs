@@ -18,12 +18,13 @@ use std::time::Duration;
 pub use self::backend::{Backend, Settings};
 pub use self::purge::PurgeError;
 pub use self::transaction::Transaction;
-use crate::cache::Cache;
+use crate::body_memory::BodyMemory;
+use crate::cache::{Cache, StoreError};
 use crate::clock::{Clock, Moment};
 use crate::cluster::ClusterError;
 use crate::config::Config;
 use crate::observe::failures::RecentFailures;
-use crate::upstream::ClientError;
+use crate::upstream::{ClientError, Common};
 
 /// Ledgers are handed to the disk this often.
 const HOUSEKEEPING: Duration = Duration::from_millis(250);
@@ -35,6 +36,7 @@ pub struct Proxy {
     pub config: Config,
     /// The upstream is the simulator, and every display must say so.
     pub demo: bool,
+    pub memory: Arc<BodyMemory>,
     /// One for each of `config.apis`.
     backends: Vec<Arc<Backend>>,
     cache: Arc<Cache>,
@@ -48,16 +50,30 @@ pub enum StartError {
     Client(#[from] ClientError),
     #[error(transparent)]
     Cluster(#[from] ClusterError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
 }
 
 impl Proxy {
     /// It does not join its cluster until [`Self::join_cluster`].
     pub fn new(config: Config, clock: Clock, demo: bool) -> Result<Arc<Self>, StartError> {
-        let (cache, failures) = (Cache::open(&config.cache, &clock), Arc::default());
-        let backends =
-            config.apis.iter().map(|api| Backend::new(api, &config, &cache, &failures, &clock));
+        let (common, owner) = (
+            Common::new(&config.server, clock.clone()),
+            format!("set to listen on {}", config.server.listen),
+        );
+        let cache = Cache::open(&config.cache, owner, common.memory.for_disk, &clock)?;
+        let backends = config.apis.iter().map(|api| Backend::new(api, &config, &cache, &common));
         let (backends, started) = (backends.collect::<Result<_, _>>()?, clock.now());
-        Ok(Arc::new(Self { clock, config, demo, backends, cache, failures, started }))
+        Ok(Arc::new(Self {
+            clock,
+            config,
+            demo,
+            backends,
+            cache,
+            failures: common.failures,
+            memory: common.memory,
+            started,
+        }))
     }
 
     /// The API whose paths have no prefix.
@@ -76,13 +92,14 @@ impl Proxy {
         loop {
             let now = self.clock.now();
             for backend in &self.backends {
-                backend.accounts.save_ledgers(&self.cache);
+                backend.accounts.save_ledgers();
                 for account in backend.accounts.all() {
                     if let Some(balance) = account.balance(now) {
                         account.burn_down.lock().sample(now, balance.window, balance.remaining);
                     }
                 }
             }
+            self.cache.check_disk();
             tokio::time::sleep(HOUSEKEEPING).await;
         }
     }
@@ -92,9 +109,9 @@ impl Proxy {
         self.backends.iter().all(|backend| backend.in_flight.is_empty())
     }
 
-    /// Blocks until history and the ledgers are on disk.
-    pub fn save(&self) {
-        self.backends.iter().for_each(|backend| backend.accounts.save_ledgers(&self.cache));
-        self.cache.close();
+    /// Returns once history and the ledgers are on disk.
+    pub async fn save(&self) {
+        self.backends.iter().for_each(|backend| backend.accounts.save_ledgers());
+        self.cache.close().await;
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! parse > look up > plan > join or fetch > validate and store > assemble > fall back > respond
 //!
-//! A plan may skip steps, or go round the middle ones more than once. This file has the order of the steps and their I/O. Each decision comes from the request's
+//! A plan may skip steps, or go round the middle ones more than once. This file has the order of
+//! the steps and their I/O. Each decision comes from the request's
 //! [`Api`](crate::api::Api).
 
 use std::sync::Arc;
@@ -11,15 +12,17 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Method, Response};
 
-use super::backend::{Backend, FlightInfo, Settings};
-use super::plan_run::PlanRun;
+use super::backend::{Backend, FetchResult, FlightInfo, Settings};
+use super::plan_run::{COPIES_TO_ASSEMBLE, PlanRun};
 use super::transaction::{ReservedCall, Transaction, Wait};
 use super::{balance, respond};
 use crate::api::{
     Answer, ApiRequest, Decision, Delivery, Entry, Fetch, Fetched, Group, Keep, Origin, Plan,
     RequestContext, Step, SubRequest,
 };
+use crate::budget::CHEAP;
 use crate::cache::{Invalidation, Watch};
+use crate::clock::Stopwatch;
 use crate::cluster::Claim;
 use crate::idle_timeout::Progress;
 use crate::offload::off_thread_if_heavy;
@@ -28,8 +31,8 @@ use crate::upstream::{Call, Fault, Message, Reservation};
 
 /// How far past its wait budget a request may go to find a fallback.
 const FALLBACK_TIME: Duration = Duration::from_secs(3);
-/// An answer that went out of date while the machine slept is fetched again, up to this cost.
-const MAX_REFETCH_CREDITS: i64 = 10;
+/// A write whose response never came may still take effect, so its path is invalidated again after this.
+const LATE_EFFECT: Duration = Duration::from_secs(10);
 /// Storing one entry takes about as long as reading this many bytes.
 const BYTES_PER_KEY: usize = 300;
 
@@ -61,20 +64,25 @@ pub fn begin(
 ) -> HitOrMiss {
     let (context, cache, now) = (Arc::new(context), &backend.cache, backend.clock.now());
     let request = settings.api.clone().parse(context.clone());
+    context.caller.consumer.note_request(now);
     let stored = cache.get(request.key());
     balance::pace(settings, &context, &*request, stored.as_ref(), now);
 
     // Any fresh answer will do here, so a derived one is looked for only if the fetched one is not.
-    let hit =
-        |entry: Entry| request.hit(&entry, now).filter(|it| !respond::must_compress(&*request, it));
-    let Some(answer) = stored.and_then(hit).or_else(|| hit(cache.get_derived(request.key())?))
+    let hit = |entry: Entry| {
+        let answer = request.hit(&entry, now)?;
+        let body = respond::body_at_once(&backend.memory, &*request, &answer)?;
+        Some((answer, body))
+    };
+    let Some((answer, body)) =
+        stored.and_then(hit).or_else(|| hit(cache.get_derived(request.key())?))
     else {
         return HitOrMiss::Miss(Box::new(Transaction::new(backend, settings, context, request)));
     };
     if matches!(answer.origin, Origin::StaleWhileRevalidate) {
         revalidate_in_background(backend, settings, &context, &*request);
     }
-    HitOrMiss::Hit(respond::hit(settings, &context, &*request, &answer, now))
+    HitOrMiss::Hit(respond::hit(settings, &context, &*request, &answer, body, now))
 }
 
 /// Answers a request after a miss.
@@ -102,14 +110,14 @@ pub async fn answer(transaction: &Transaction, upload: Upload) -> Response<Conte
     if let Ok(answer) = &result {
         complete_refresh(transaction, answer).await;
     }
-    balance::look_for_a_top_up(transaction);
+    balance::probe_if_stuck(transaction);
     respond::miss(transaction, result).await
 }
 
 /// Runs the request's plan, and runs it again if its answer went out of date while the machine slept.
 async fn resolve(transaction: &Transaction, mut upload: Upload) -> Result<Answer, Problem> {
     loop {
-        let (request, began) = (&transaction.request, transaction.stopwatch());
+        let (request, began) = (&transaction.request, Stopwatch::start(&transaction.backend.clock));
         let answer = run(transaction, request.clone().plan(transaction.now()), &mut upload).await?;
         let answer =
             answer.ok_or_else(|| Problem::internal("no plan answered the request".to_owned()))?;
@@ -120,7 +128,7 @@ async fn resolve(transaction: &Transaction, mut upload: Upload) -> Result<Answer
         {
             return Ok(answer);
         }
-        if transaction.cost() > MAX_REFETCH_CREDITS {
+        if transaction.cost() > CHEAP {
             return Err(Problem::slept());
         }
         transaction.start_again();
@@ -146,11 +154,15 @@ async fn run(
             match next_step(transaction, &*plan, &mut plan_run, upload)? {
                 // Either may make the fetch needless, so it is not sent: the plan is asked again.
                 Next::Prepare(fetch) => {
-                    balance::learn(transaction).await;
+                    balance::learn(transaction, fetch.is_costly()).await;
                     plan_run.ask_replicas(fetch).await;
                 }
                 Next::Wait(waits) => plan_run.wait_for(waits).await?,
-                Next::Assemble(bytes, work) => break off_thread_if_heavy(bytes, work).await,
+                Next::Assemble(bytes, work) => {
+                    // The work goes on if the caller leaves, so it keeps the memory too.
+                    let lease = transaction.reserve_memory(bytes * (COPIES_TO_ASSEMBLE - 1)).await;
+                    break off_thread_if_heavy(bytes, move || (work(), lease).0).await;
+                }
                 Next::AskProviders(asking) => break asking.await,
                 Next::Done(decision) => break decision,
             }
@@ -247,11 +259,7 @@ struct FetchTask {
 }
 
 impl FetchTask {
-    async fn fetch(
-        self,
-        message: Message,
-        reservation: Reservation,
-    ) -> Result<Arc<Fetched>, Fault> {
+    async fn fetch(self, message: Message, reservation: Reservation) -> Result<FetchResult, Fault> {
         let Self { backend, call, watch, label, merged_keys, changes, handler, _claims } = self;
         let shared_reservation = match &backend.cluster {
             Some(cluster) => cluster.reserve(&call).await?,
@@ -268,8 +276,9 @@ impl FetchTask {
         }
 
         // A try whose response was lost may have been carried out, whatever a later one says.
-        let may_have_taken_effect = call.had_failed_attempt()
-            || result.as_ref().map_or(call.sent().is_some(), |it| it.status.as_u16() < 400);
+        let may_have_taken_effect = call.has_been_sent()
+            && (call.had_failed_attempt()
+                || result.as_ref().map_or(true, |it| !it.status.is_client_error()));
         let changed = changes.filter(|_| may_have_taken_effect);
         let invalidate = |backend: &Backend, group| {
             backend.invalidate(&Invalidation {
@@ -280,8 +289,17 @@ impl FetchTask {
         };
         changed.into_iter().for_each(|group| invalidate(&backend, group));
 
+        if let (Some(group), Err(_)) = (changed, &result) {
+            let backend = backend.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(LATE_EFFECT).await;
+                invalidate(&backend, group);
+            });
+        }
+
         let response = result?;
-        backend.cache.load(&merged_keys, |key| backend.group_of(key)).await;
+        let _ = backend.cache.load(&merged_keys, |key| backend.group_of(key), |_| Some(())).await;
+        let lease = response.lease.clone();
         let bytes = response.body.len() + watch.key_count() * BYTES_PER_KEY;
         let validate_and_store = move || {
             let (upstream, now) = (&backend.upstream, backend.clock.now());
@@ -299,7 +317,9 @@ impl FetchTask {
                 .iter()
                 .filter(|_| changed.is_some())
                 .for_each(|group| invalidate(&backend, *group));
-            Arc::new(fetched)
+            lease.shrink_to(fetched.response.weight());
+            backend.cache.hold_until_written(&lease);
+            (Arc::new(fetched), lease)
         };
         Ok(off_thread_if_heavy(bytes, validate_and_store).await)
     }

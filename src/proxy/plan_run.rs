@@ -6,15 +6,19 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use futures_util::future::join_all;
 
-use super::backend::{FlightInfo, SharedFetch};
+use super::backend::{FetchResult, FlightInfo, SharedFetch};
 use super::balance;
 use super::replicas::ReplicaView;
 use super::transaction::{HANGING, Transaction, Wait};
-use crate::api::{Days, Entry, Fetch, Fetched, Found, Joinable, Lookup, PlanState};
+use crate::api::{Days, Entry, Fetch, Found, Joinable, Lookup, PlanState};
+use crate::body_memory::{Lease, UNCOUNTED};
 use crate::clock::Moment;
 use crate::cluster::{Claim, RemoteFetch};
 use crate::problem::Problem;
 use crate::upstream::in_flight::LockedInFlight;
+
+/// Assembling an answer takes this many times the size of its entries, those included.
+pub const COPIES_TO_ASSEMBLE: usize = 4;
 
 /// One plan's keys, and all that has been learnt of them.
 pub struct PlanRun<'a> {
@@ -47,11 +51,7 @@ impl<'a> PlanRun<'a> {
         if on_disk && backend.cluster.is_some() {
             transaction.context.caller.account.has_lease.wait().await;
         }
-        let loaded = if on_disk {
-            backend.cache.load(keys, |key| backend.group_of(key)).await
-        } else {
-            Vec::new()
-        };
+        let loaded = if on_disk { load(transaction, keys).await } else { Vec::new() };
         if in_redis {
             replicas.pull(backend, keys).await;
         }
@@ -66,6 +66,7 @@ impl<'a> PlanRun<'a> {
                 received: Vec::new(),
                 round: 0,
                 arrived,
+                allowance: None,
                 resumed: None,
                 now: arrived,
             },
@@ -81,7 +82,7 @@ impl<'a> PlanRun<'a> {
     /// Reads memory and the in-flight map.
     pub fn look_up(
         &mut self,
-        in_flight: &LockedInFlight<'_, FlightInfo, Arc<Fetched>>,
+        in_flight: &LockedInFlight<'_, FlightInfo, FetchResult>,
     ) -> &PlanState {
         self.candidates.clear();
         let mut found = std::mem::take(&mut self.state.found);
@@ -110,6 +111,7 @@ impl<'a> PlanRun<'a> {
                 }
             }
         }
+        self.state.allowance = self.transaction.allowance();
         (self.state.found, self.state.now) = (found, self.transaction.now());
         &self.state
     }
@@ -183,7 +185,9 @@ impl<'a> PlanRun<'a> {
     /// Whether something must be asked before these sub-requests are sent.
     pub fn must_prepare(&self, fetch: &Fetch) -> bool {
         let costs_credits = fetch.start.iter().any(|it| it.terms.estimate > 0);
-        (costs_credits && !self.has_prepared && balance::is_needed(self.transaction))
+        (costs_credits
+            && !self.has_prepared
+            && balance::is_needed(self.transaction, fetch.is_costly()))
             || (self.uses_replicas() && self.replicas.must_ask(&fetch.start))
     }
 
@@ -214,17 +218,41 @@ impl<'a> PlanRun<'a> {
     pub async fn wait_for(&mut self, waits: Vec<Wait>) -> Result<(), Problem> {
         // This releases the claims on keys that are not being fetched after all.
         self.replicas = ReplicaView::default();
-        let transaction = self.transaction;
-        let results = join_all(waits.iter().map(async |wait| match wait {
-            Wait::Own(flight, _waiter) => transaction.wait(flight, true).await,
-            Wait::Joined(flight, _waiter) => transaction.wait(flight, false).await,
-            Wait::Remote(remote, keys) => {
-                Ok(super::replicas::wait(transaction, *remote, keys).await)
-            }
-        }));
+        let (transaction, is_only_one) = (self.transaction, waits.len() == 1);
+        // No memory is held that a fetch could be waiting for. The entries are read again afterwards
+        // if there is none to spare for them.
+        self.candidates.clear();
+        self.state.found.iter_mut().for_each(|found| found.entry = None);
+        transaction.hold_memory(None);
+        let (spare, weight) = (Lease::default(), self.held.values().map(Entry::weight).sum());
+        let keeps_entries =
+            weight <= UNCOUNTED || transaction.backend.memory.try_grow(&spare, weight);
+        if !keeps_entries {
+            self.held.clear();
+        }
+        let wait = async |wait: Wait| {
+            let result = match &wait {
+                Wait::Own(flight, _waiter) => transaction.wait(flight, true).await,
+                Wait::Joined(flight, _waiter) => transaction.wait(flight, false).await,
+                Wait::Remote(remote, keys) => {
+                    return (true, Ok(super::replicas::wait(transaction, *remote, keys).await));
+                }
+            };
+            let keep_memory = |(received, lease)| {
+                transaction.hold_memory(is_only_one.then_some(lease));
+                received
+            };
+            (false, result.map(|result| result.map(keep_memory)))
+        };
+        let results = join_all(waits.into_iter().map(wait)).await;
+        drop(spare);
+        if !keeps_entries {
+            let keys = Vec::from_iter(self.state.found.iter().map(|found| found.key.clone()));
+            self.held.extend(load(transaction, &keys).await);
+        }
         let mut has_received = false;
-        for (wait, result) in waits.iter().zip(results.await) {
-            let (received, is_remote) = (result?, matches!(wait, Wait::Remote(..)));
+        for (is_remote, result) in results {
+            let received = result?;
             match (is_remote, &received) {
                 (true, _) => self.may_join_replicas = false,
                 (false, Some(_)) => (self.may_join_here, self.may_join_replicas) = (false, false),
@@ -239,5 +267,25 @@ impl<'a> PlanRun<'a> {
             self.state.resumed.get_or_insert(transaction.now());
         }
         Ok(())
+    }
+}
+
+/// Reads the disk, with memory reserved for the entries and for assembling an answer from them.
+async fn load(transaction: &Transaction, keys: &[Arc<str>]) -> Vec<(Arc<str>, Entry)> {
+    let (backend, memory) = (&transaction.backend, transaction.backend.memory.clone());
+    let group_of = |key: &str| backend.group_of(key);
+    let if_free = move |bytes| memory.try_reserve(bytes * COPIES_TO_ASSEMBLE);
+    match backend.cache.load(keys, group_of, if_free).await {
+        Ok((entries, lease)) => {
+            lease
+                .filter(|_| !entries.is_empty())
+                .into_iter()
+                .for_each(|lease| transaction.hold_memory(Some(Arc::new(lease))));
+            entries
+        }
+        Err(bytes) => {
+            transaction.reserve_memory(bytes * COPIES_TO_ASSEMBLE).await;
+            backend.cache.load(keys, group_of, |_| Some(())).await.unwrap_or_default().0
+        }
     }
 }

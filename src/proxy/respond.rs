@@ -2,6 +2,7 @@
 //! its age, how the cache dealt with it, and an encoding that the caller takes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
@@ -11,6 +12,7 @@ use super::backend::{Backend, Settings};
 use super::pipeline::Content;
 use super::transaction::Transaction;
 use crate::api::{Answer, ApiRequest, Origin, RequestContext, Served, StoredResponse};
+use crate::body_memory::BodyMemory;
 use crate::budget::balance::Balance;
 use crate::clock::Moment;
 use crate::observe::usage::Outcome;
@@ -23,6 +25,15 @@ const TRUE_REMAINING: HeaderName = HeaderName::from_static("rationd-remaining");
 /// Room for the headers that are added to a stored response's.
 const ADDED_HEADERS: usize = 7;
 
+/// How far past its wait budget an answer may wait for memory to be sent from.
+const MEMORY_WAIT: Duration = Duration::from_secs(2);
+
+/// A body as it is sent, counted against the body memory until it has been.
+pub struct EncodedBody {
+    bytes: Bytes,
+    is_gzip: bool,
+}
+
 /// Everything about a request that its response depends on, beside the answer.
 struct Responder<'a> {
     settings: &'a Settings,
@@ -33,50 +44,106 @@ struct Responder<'a> {
     now: Moment,
 }
 
+/// The body to send, if that takes no wait: for compression, or for memory.
+pub fn body_at_once(
+    memory: &BodyMemory,
+    request: &dyn ApiRequest,
+    answer: &Answer,
+) -> Option<EncodedBody> {
+    let (body, is_gzip) = encoded(request, &answer.response)?;
+    let leased = || Some(memory.attach(body.clone(), Arc::new(memory.try_reserve(body.len())?)));
+    Some(EncodedBody { bytes: memory.already_counted(body).or_else(leased)?, is_gzip })
+}
+
 pub fn hit(
     settings: &Settings,
     context: &RequestContext,
     request: &dyn ApiRequest,
     answer: &Answer,
+    body: EncodedBody,
     now: Moment,
 ) -> Response<Bytes> {
     let outcome =
         if matches!(answer.origin, Origin::Cache) { Outcome::Hit } else { Outcome::Stale };
-    Responder { settings, context, request, cost: 0, now }.answer(answer, outcome)
+    Responder { settings, context, request, cost: 0, now }.answer(answer, body, outcome, now)
 }
 
 pub async fn miss(transaction: &Transaction, result: Result<Answer, Problem>) -> Response<Content> {
     let Transaction { settings, context, request, .. } = transaction;
-    let responder =
-        |now| Responder { settings, context, request: &**request, cost: transaction.cost(), now };
-    let mut answer = match result {
-        Ok(answer) => answer,
-        Err(problem) => return responder(transaction.now()).problem(problem).map(Content::Whole),
+    let with_body = async {
+        let answer = result?;
+        let body = tokio::time::timeout_at(
+            transaction.fallback_deadline(MEMORY_WAIT),
+            body_in_turn(transaction, &answer.response),
+        );
+        Ok((body.await.map_err(|_| Problem::out_of_memory())?, answer))
     };
-    if must_compress(&**request, &answer) {
-        let plain = answer.response.clone();
-        let compress = move || StoredResponse {
-            gzip: wire::gzip(&plain.body).ok(),
-            ..StoredResponse::clone(&plain)
-        };
-        answer.response = Arc::new(off_thread_if_heavy(answer.response.body.len(), compress).await);
-    }
-    // A hit's age is taken when it was found fresh, however long it then took to load and join.
+    let (result, now) = (with_body.await, transaction.now());
+    let responder =
+        Responder { settings, context, request: &**request, cost: transaction.cost(), now };
+    let (body, answer) = match result {
+        Ok(ready) => ready,
+        Err(problem) => return responder.problem(problem).map(Content::Whole),
+    };
+    // A hit's age is taken when it was found fresh, however long it then took to load and join. It
+    // may have been stored after the request arrived.
     let outcome = transaction.outcome(&answer);
-    let now = if outcome == Outcome::Hit { transaction.arrived() } else { transaction.now() };
+    let found_fresh = transaction
+        .arrived()
+        .max(
+            answer
+                .response
+                .policy()
+                .map(|it| it.received)
+                .or(answer.response.sent())
+                .unwrap_or_default(),
+        )
+        .min(now);
     let stream = answer.fetched().and_then(|fetched| fetched.stream.as_ref()?.lock().take());
-    // A part may have been stored after the request arrived, and must not look like it is from the future.
-    let now = now.max(answer.response.sent().unwrap_or_default().min(transaction.now()));
-    responder(now)
-        .answer(&answer, outcome)
-        .map(|body| stream.map_or(Content::Whole(body), Content::Stream))
+    let response = responder.answer(
+        &answer,
+        body,
+        outcome,
+        if outcome == Outcome::Hit { found_fresh } else { now },
+    );
+    response.map(|body| stream.map_or(Content::Whole(body), Content::Stream))
 }
 
-/// Whether the caller takes only gzip, and the answer has no such form yet.
-pub fn must_compress(request: &dyn ApiRequest, answer: &Answer) -> bool {
-    answer.response.gzip.is_none()
-        && !answer.response.body.is_empty()
-        && request.gzip() == Gzip::Required
+/// The stored form that the caller takes, and whether it is gzip. `None` if it takes only gzip, and there is none.
+fn encoded<'a>(
+    request: &dyn ApiRequest,
+    response: &'a StoredResponse,
+) -> Option<(&'a Bytes, bool)> {
+    match (request.gzip(), &response.gzip) {
+        (Gzip::Accepted | Gzip::Required, Some(compressed)) => Some((compressed, true)),
+        (Gzip::Required, None) if !response.body.is_empty() => None,
+        _ => Some((&response.body, false)),
+    }
+}
+
+/// The body to send, once there is memory for it.
+async fn body_in_turn(transaction: &Transaction, response: &StoredResponse) -> EncodedBody {
+    let memory = &transaction.backend.memory;
+    let (body, is_gzip) = match encoded(&*transaction.request, response) {
+        Some((body, is_gzip)) => (body.clone(), is_gzip),
+        None => {
+            let (plain, lease) =
+                (response.body.clone(), transaction.reserve_memory(response.body.len()).await);
+            let compress =
+                move || (wire::gzip(&plain).map_or((plain, false), |it| (it, true)), lease).0;
+            off_thread_if_heavy(response.body.len(), compress).await
+        }
+    };
+    if let Some(bytes) = memory.already_counted(&body) {
+        return EncodedBody { bytes, is_gzip };
+    }
+    let lease = transaction.reserve_memory(body.len()).await;
+    transaction.hold_memory(None);
+    // Others who waited for the same fetch may be sending a larger form under this lease.
+    if Arc::strong_count(&lease) == 1 {
+        lease.shrink_to(body.len());
+    }
+    EncodedBody { bytes: memory.attach(body, lease), is_gzip }
 }
 
 impl Backend {
@@ -94,14 +161,19 @@ impl Backend {
 }
 
 impl Responder<'_> {
-    fn answer(&self, answer: &Answer, outcome: Outcome) -> Response<Bytes> {
+    fn answer(
+        &self,
+        answer: &Answer,
+        body: EncodedBody,
+        outcome: Outcome,
+        aged_at: Moment,
+    ) -> Response<Bytes> {
         let (stored, now) = (&answer.response, self.now);
-        let compressed = stored.gzip.as_ref().filter(|_| self.request.gzip() != Gzip::Refused);
-        let mut response = Response::new(compressed.unwrap_or(&stored.body).clone());
+        let mut response = Response::new(body.bytes);
         (*response.status_mut(), *response.headers_mut()) =
             (stored.status, stored.headers.to_map(ADDED_HEADERS));
-        let (headers, age) = (response.headers_mut(), stored.age(now));
-        if compressed.is_some() {
+        let (headers, age) = (response.headers_mut(), stored.age(aged_at));
+        if body.is_gzip {
             headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
         }
         if let Some(age) = age.filter(|_| !matches!(outcome, Outcome::Miss | Outcome::Bypass)) {

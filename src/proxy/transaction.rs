@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::backend::{Backend, Settings, SharedFetch};
 use crate::api::{Answer, ApiRequest, Fetched, Origin, Received, RequestContext, SubRequest};
+use crate::body_memory::Lease;
 use crate::budget::guard;
 use crate::clock::Moment;
 use crate::cluster::RemoteFetch;
@@ -23,8 +24,6 @@ const ONE_RETRY: Duration = Duration::from_millis(1600);
 /// A normally fast call that is silent for this long also brings on the fallback.
 pub const HANGING: Duration = Duration::from_secs(5);
 const MIN_WAIT_BEFORE_FALLBACK: Duration = Duration::from_secs(1);
-/// The wall clock gaining this much on the monotonic one means that the machine slept.
-const SLEEP: Duration = Duration::from_secs(60);
 
 pub struct Transaction {
     pub(super) backend: Arc<Backend>,
@@ -48,6 +47,7 @@ struct TransactionProgress {
     is_partial: bool,
     /// The longest that a call for its keys had gone unanswered when it arrived.
     longest_silence: Duration,
+    memory: Option<Arc<Lease>>,
     /// Kept only by a refresh.
     fetched: Vec<Arc<Fetched>>,
 }
@@ -66,15 +66,6 @@ pub struct ReservedCall {
     pub reservation: Reservation,
     pub waiter: Waiter,
     pub sub_request: SubRequest,
-}
-
-/// Both clocks, read together.
-pub struct Stopwatch(Moment, Instant);
-
-impl Stopwatch {
-    pub fn has_slept(&self, now: Moment) -> bool {
-        now.since(self.0) > self.1.elapsed() + SLEEP
-    }
 }
 
 impl Transaction {
@@ -112,10 +103,6 @@ impl Transaction {
         self.progress.lock().arrived
     }
 
-    pub(super) fn stopwatch(&self) -> Stopwatch {
-        Stopwatch(self.now(), Instant::now())
-    }
-
     /// From here on, only what is fresh now will do.
     pub(super) fn start_again(&self) {
         self.progress.lock().arrived = self.now();
@@ -135,9 +122,55 @@ impl Transaction {
                 Err(_) if upstream.link.has_streams && self.is_on_the_wire() => {
                     deadline = Instant::now() + Duration::from_secs(1)
                 }
-                Err(_) => return Err(Problem::out_of_time(upstream.retry.wait_budget)),
+                Err(_) => {
+                    return Err(Problem::out_of_time(upstream.retry.wait_budget, self.fate()));
+                }
             }
         }
+    }
+
+    /// What becomes of this request's calls if it gives up now.
+    fn fate(&self) -> &'static str {
+        let progress = self.progress.lock();
+        let calls = || progress.started.iter().chain(&progress.joined);
+        if calls().any(|call| call.sent().is_some() && call.terms.grace.is_none()) {
+            "a call already sent goes on and fills the cache, so ask again"
+        } else if calls().any(|call| call.has_been_sent()) {
+            "a call was sent, and may have been carried out"
+        } else {
+            "no call was sent, since it was still waiting its turn; send fewer at once, or ask again"
+        }
+    }
+
+    /// The most that the consumer's guards would let this request spend now.
+    pub(super) fn allowance(&self) -> Option<i64> {
+        let caller = &self.context.caller;
+        caller.account.with_ledger(|ledger| {
+            guard::allowance(&caller.consumer, &self.settings.consumers, ledger, self.now())
+        })
+    }
+
+    /// Makes sure that the request holds this much body memory, in place of what it held before.
+    pub(super) async fn reserve_memory(&self, bytes: usize) -> Arc<Lease> {
+        if let Some(held) = self.progress.lock().memory.clone().filter(|held| held.bytes() >= bytes)
+        {
+            return held;
+        }
+        let memory = &self.backend.memory;
+        let lease = Arc::new(match memory.try_reserve(bytes) {
+            Some(lease) => lease,
+            None => {
+                // Waiting while holding memory could deadlock.
+                self.hold_memory(None);
+                memory.reserve(bytes).await
+            }
+        });
+        self.hold_memory(Some(lease.clone()));
+        lease
+    }
+
+    pub(super) fn hold_memory(&self, lease: Option<Arc<Lease>>) {
+        self.progress.lock().memory = lease;
     }
 
     pub(super) fn fallback_deadline(&self, extra: Duration) -> Instant {
@@ -160,6 +193,7 @@ impl Transaction {
         }
         let (account, consumer, now) =
             (&self.context.caller.account, &self.context.caller.consumer, self.now());
+        account.permits.set_shared(self.settings.consumers.has_others_than(consumer, now));
         let mut unreserved: i64 = sub_requests.iter().map(|it| it.terms.estimate).sum();
         let reserve = |sub_request: SubRequest| {
             let check = |ledger: &mut _| {
@@ -206,7 +240,7 @@ impl Transaction {
         &self,
         flight: &SharedFetch,
         is_own: bool,
-    ) -> Result<Option<Received>, Problem> {
+    ) -> Result<Option<(Received, Arc<Lease>)>, Problem> {
         let result = tokio::select! {
             biased;
             result = flight.result() => result,
@@ -215,15 +249,19 @@ impl Transaction {
         let is_same_request = is_own || *flight.about.started_for == *self.request.key();
         match result {
             // A stream holds its permit for as long as it is kept, and only its own request can read it.
-            Ok(fetched) if !is_own && fetched.stream.is_some() => {
-                Ok(Some(Received { fetched: Arc::default(), is_own }))
+            Ok((fetched, lease)) if !is_own && fetched.stream.is_some() => {
+                Ok(Some((Received { fetched: Arc::default(), is_own }, lease)))
             }
-            Ok(fetched) => {
+            Ok((fetched, lease)) => {
                 self.progress.lock().fetched.extend(self.refresh.map(|_| fetched.clone()));
-                Ok(Some(Received { fetched, is_own }))
+                Ok(Some((Received { fetched, is_own }, lease)))
             }
             Err(fault) if fault.is_personal() && !is_own => Ok(None),
-            Err(Fault::TooLarge { .. } | Fault::Cut { .. }) if !is_same_request => Ok(None),
+            Err(Fault::TooLarge { .. } | Fault::Cut { .. } | Fault::Unanswered { .. })
+                if !is_same_request =>
+            {
+                Ok(None)
+            }
             Err(fault) => Err(self.problem(&fault, &flight.call)),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 
 use std::time::Duration;
 
+use crate::body_memory::UNCOUNTED;
 use crate::config;
 
 const READING: u8 = 0;
@@ -19,6 +20,8 @@ pub struct Activity {
     /// A response is ready, and the kernel has not taken all of it yet.
     is_sending: AtomicBool,
     writes: AtomicU32,
+    /// Counts the responses that hold body memory, and is odd while the latest is one.
+    large_responses: AtomicU32,
 }
 
 /// One look at a connection. While two looks are equal, it has made no progress.
@@ -27,12 +30,18 @@ pub struct Snapshot {
     phase: u8,
     is_sending: bool,
     writes: u32,
+    large_responses: u32,
 }
 
 impl Activity {
     pub fn begin_request(self: &Arc<Self>) -> Busy {
         self.phase.store(BUSY, Relaxed);
         Busy(self.clone())
+    }
+
+    pub fn note_body(&self, bytes: usize) {
+        let even = self.large_responses.load(Relaxed).wrapping_add(2) & !1;
+        self.large_responses.store(even | u32::from(bytes > UNCOUNTED), Relaxed);
     }
 
     pub fn end_request(&self) {
@@ -60,12 +69,19 @@ impl Activity {
             phase: self.phase.load(Relaxed),
             is_sending: self.is_sending.load(Relaxed),
             writes: self.writes.load(Relaxed),
+            large_responses: self.large_responses.load(Relaxed),
         }
     }
 }
 
 /// Ends the request when it is dropped.
 pub struct Busy(Arc<Activity>);
+
+impl Busy {
+    pub fn note_body(&self, bytes: usize) {
+        self.0.note_body(bytes);
+    }
+}
 
 impl Drop for Busy {
     fn drop(&mut self) {
@@ -74,6 +90,11 @@ impl Drop for Busy {
 }
 
 impl Snapshot {
+    /// Names the response that is being sent, if it holds body memory.
+    pub fn large_response(self) -> Option<u32> {
+        (self.is_sending && self.large_responses % 2 == 1).then_some(self.large_responses)
+    }
+
     /// How long a connection may stay like this. A request being answered has its own deadline.
     pub fn allowance(self, rules: &config::ServerSettings, draining: bool) -> Duration {
         match self.phase {

@@ -21,6 +21,10 @@ use super::{Connection, Server};
 const BACKLOG: u32 = 4096;
 /// The request line and headers together.
 const MAX_HEAD: usize = 32 * 1024;
+/// While others wait for body memory, a reader that holds some may pause for this long, and take this long in all.
+const STILL_WHEN_SHORT: Duration = Duration::from_secs(1);
+const SENDING_WHEN_SHORT: Duration = Duration::from_secs(5);
+const USUAL_SWEEP: Duration = Duration::from_millis(250);
 const DRAIN_SWEEP: Duration = Duration::from_millis(20);
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -37,6 +41,7 @@ struct OpenConnection {
     task: AbortHandle,
     last: Snapshot,
     since: Instant,
+    sending_since: Instant,
 }
 
 struct Connections {
@@ -52,7 +57,7 @@ impl Server {
     pub async fn run(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
         let rules = &self.proxy.config.server;
         let mut http = hyper::server::conn::http1::Builder::new();
-        http.header_read_timeout(None).max_header_size(MAX_HEAD);
+        http.header_read_timeout(None).max_header_size(MAX_HEAD).max_buf_size(2 * MAX_HEAD);
         let max = rules.max_connections.min(connection_room(
             self.proxy.config.apis.iter().map(|api| api.upstream.link.max_concurrent).sum(),
         ));
@@ -64,8 +69,7 @@ impl Server {
             max,
         };
         let shortest = rules.request_timeout.min(rules.send_timeout).min(rules.idle_timeout);
-        let mut sweeps =
-            tokio::time::interval((shortest / 4).clamp(DRAIN_SWEEP, Duration::from_secs(1)));
+        let mut sweeps = tokio::time::interval((shortest / 4).clamp(DRAIN_SWEEP, USUAL_SWEEP));
         sweeps.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut stop = std::pin::pin!(stop);
         loop {
@@ -129,7 +133,13 @@ impl Connections {
         let task = self.tasks.spawn(async move { drop(serving.await) });
         self.open.insert(
             task.id(),
-            OpenConnection { activity, task, last: Snapshot::default(), since: Instant::now() },
+            OpenConnection {
+                activity,
+                task,
+                last: Snapshot::default(),
+                since: Instant::now(),
+                sending_since: Instant::now(),
+            },
         );
     }
 
@@ -138,13 +148,28 @@ impl Connections {
     }
 
     fn sweep(&mut self, draining: bool) {
-        let now = Instant::now();
+        let (now, proxy) = (Instant::now(), &self.server.proxy);
+        let is_memory_short = proxy.memory.is_short();
         for connection in self.open.values_mut() {
             let snapshot = connection.activity.snapshot();
-            if snapshot != connection.last {
-                (connection.last, connection.since) = (snapshot, now);
-            } else if now - connection.since
-                >= snapshot.allowance(&self.server.proxy.config.server, draining)
+            if snapshot.large_response() != connection.last.large_response() {
+                connection.sending_since = now;
+            }
+            let is_unchanged = std::mem::replace(&mut connection.last, snapshot) == snapshot;
+            if !is_unchanged {
+                connection.since = now;
+            }
+            let still_for = now - connection.since;
+            let is_slow_reader = snapshot.large_response().is_some()
+                && (still_for >= STILL_WHEN_SHORT
+                    || now - connection.sending_since >= SENDING_WHEN_SHORT);
+            if is_memory_short && is_slow_reader {
+                tracing::warn!(
+                    "cutting off a slow reader, since others are waiting for server.body_memory"
+                );
+                connection.task.abort();
+            } else if is_unchanged
+                && still_for >= snapshot.allowance(&proxy.config.server, draining)
             {
                 connection.task.abort();
             }

@@ -179,13 +179,25 @@ impl Server {
         if body.size_hint().lower() > rules.max_body {
             return Err(too_large());
         }
+        // It is held in parts and then joined, which takes twice its size.
+        let (memory, size) =
+            (&self.proxy.memory, body.size_hint().exact().unwrap_or(rules.max_body) as usize);
+        let reserving = tokio::time::timeout(
+            self.proxy.root().upstream.retry.wait_budget,
+            memory.reserve_upload(2 * size),
+        );
+        let lease = reserving.await.map_err(|_| Problem::out_of_memory())?;
         match tokio::time::timeout(
             rules.request_timeout,
             Limited::new(body, rules.max_body as usize).collect(),
         )
         .await
         {
-            Ok(Ok(body)) => Ok(body.to_bytes()),
+            Ok(Ok(body)) => {
+                let body = body.to_bytes();
+                lease.shrink_to(body.len());
+                Ok(memory.attach(body, Arc::new(lease)))
+            }
             Ok(Err(error)) if error.is::<http_body_util::LengthLimitError>() => Err(too_large()),
             Ok(Err(_)) => Err(Problem::request(
                 StatusCode::BAD_REQUEST,
@@ -253,6 +265,7 @@ impl hyper::service::Service<Request<Incoming>> for Connection {
             Ok(Destination::Preflight) => preflight(&request),
             Err(problem) => backend.refuse(problem),
         };
+        self.activity.note_body(response.body().len());
         self.activity.end_request();
         Either::Left(ready(server.finish(response.map(whole), reader)))
     }
@@ -275,7 +288,10 @@ impl Connection {
                 Body::Right(stream) => Body::Right(axum::body::Body::new(
                     IdleTimeoutBody::new(stream, Duration::MAX).at_end(move || drop(busy)),
                 )),
-                whole => whole,
+                whole => {
+                    busy.note_body(whole.size_hint().lower() as usize);
+                    whole
+                }
             });
             server.finish(response, reader)
         }))

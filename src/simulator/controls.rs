@@ -103,6 +103,8 @@ pub enum ScriptedFault {
     Withheld,
     /// Closes before any header. Unbilled.
     Disconnect,
+    /// Billed, and then this other fault takes the place of its answer.
+    Lost(Box<ScriptedFault>),
     /// Billed: real headers and `Content-Length`, half the body, then the connection closes.
     CutBody,
     /// Billed: real headers, half the body, then silence until the peer leaves.

@@ -87,8 +87,15 @@ impl Exchange<'_> {
         if is_data {
             pause(simulator.world().tuning.latency).await;
         }
+        let fault = match fault {
+            Some(ScriptedFault::Lost(instead)) => {
+                self.answer(None);
+                Some(*instead)
+            }
+            other => other,
+        };
         let (response, ending) = match fault {
-            None => (self.answer(None), BodyEnd::Complete),
+            None | Some(ScriptedFault::Lost(_)) => (self.answer(None), BodyEnd::Complete),
             Some(ScriptedFault::Reply { status, headers, body }) => {
                 (scripted(status, &headers, body, simulator.0.clock.now()), BodyEnd::Complete)
             }

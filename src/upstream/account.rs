@@ -14,6 +14,7 @@ use super::attempt::Exemptions;
 use super::fault::Fault;
 use super::permits::{Load, Permit, Permits};
 use super::{Call, Upstream};
+use crate::body_memory::Lease;
 use crate::budget::balance::Balance;
 use crate::budget::ledger::{Closed, Ledger, Preflight, Receipt, Ticket};
 use crate::clock::Moment;
@@ -120,6 +121,11 @@ impl Account {
         self.revision.fetch_add(1, Relaxed);
     }
 
+    /// Whether a configured interval still holds its next call back.
+    pub fn is_resting(&self) -> bool {
+        *self.next_send.lock() > Instant::now()
+    }
+
     pub fn last_answered(&self) -> Instant {
         *self.last_answered.lock()
     }
@@ -162,10 +168,11 @@ impl Account {
         call: &Call,
         exemptions: Exemptions,
         upstream: &Upstream,
-    ) -> Result<(Permit, Ticket), Fault> {
+    ) -> Result<(Permit, Lease, Ticket), Fault> {
         let (link, checked) =
             (&upstream.link, if exemptions.skips_preflight { 0 } else { call.terms.estimate });
-        match self.ledger.lock().preflight(call.path(), checked, upstream.clock.now()) {
+        let early = preflight(&mut self.ledger.lock(), call, checked, upstream).0;
+        match early {
             Preflight::Closed { reason, until }
                 if reason != Closed::Rate
                     || until.since(upstream.clock.now()) >= call.waiters.time_left() =>
@@ -177,6 +184,8 @@ impl Account {
         let is_paced = link.rate.is_some() || !link.min_interval.is_zero();
         let _turn = if is_paced { Some(self.await_turn(call, upstream).await?) } else { None };
         let permit = self.permits.acquire(&call.waiters).await?;
+        let memory = upstream.memory.reserve_call(call.terms.is_costly());
+        let lease = call.waiters.unless_abandoned(memory).await.ok_or(Fault::Abandoned)?;
         // The breaker may have opened while this call stood in the queue.
         if let Some(until) = upstream.barred_until(call).filter(|_| !exemptions.is_probe) {
             return Err(Fault::BreakerOpen { until });
@@ -190,7 +199,7 @@ impl Account {
             *self.next_send.lock() =
                 Instant::now() + link.min_interval.saturating_mul(self.replicas.load(Relaxed));
         }
-        Ok((permit, ticket))
+        Ok((permit, lease, ticket))
     }
 
     async fn await_turn(&self, call: &Call, upstream: &Upstream) -> Result<Permit, Fault> {
@@ -222,8 +231,12 @@ impl Account {
             let settled = self.settled.notified();
             {
                 let (mut ledger, now) = (self.ledger.lock(), upstream.clock.now());
-                match ledger.preflight(call.path(), checked, now) {
+                let (preflight, is_probe) = preflight(&mut ledger, call, checked, upstream);
+                match preflight {
                     Preflight::Go => {
+                        if is_probe {
+                            ledger.note_probe(now);
+                        }
                         self.revision.fetch_add(1, Relaxed);
                         return Ok(ledger.begin(call.path(), call.terms.estimate, now));
                     }
@@ -242,6 +255,25 @@ impl Account {
         self.revision.fetch_add(1, Relaxed);
         *self.last_answered.lock() = Instant::now();
         self.settled.notify_waiters();
+    }
+}
+
+/// Where there is no free way to ask for the balance, one call now and then goes past an empty
+/// budget, to see if it has been topped up. Returns whether this is that call.
+fn preflight(
+    ledger: &mut Ledger,
+    call: &Call,
+    estimate: i64,
+    upstream: &Upstream,
+) -> (Preflight, bool) {
+    let now = upstream.clock.now();
+    match ledger.preflight(call.path(), estimate, now) {
+        Preflight::Closed { reason: Closed::CreditsGone, .. }
+            if upstream.dialect.balance_path().is_none() && ledger.is_probe_due(now) =>
+        {
+            (Preflight::Go, true)
+        }
+        other => (other, false),
     }
 }
 

@@ -1,28 +1,31 @@
-//! One try: the ledger, then a permit, then the exchange. This is the innermost layer because
-//! `next.run` returns at the headers, and the permit must be held until the body ends.
+//! One try: the ledger, then a permit, then the exchange. It is the innermost layer, and
+//! does the sending itself, since the permit must be held until the body ends.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Extensions;
+use http::{Extensions, HeaderMap, header};
 use reqwest::{Request, Response};
 use reqwest_middleware::{Middleware, Next};
 use tokio::time::{Instant, timeout_at};
 
-use super::body::{self, ReceivedBody};
+use super::body::{BodyReader, ReceivedBody};
 use super::breaker::Probe;
-use super::fault::Fault;
+use super::fault::{Blame, Fault};
 use super::permits::OnTheWire;
 use super::refusal::{apply_refusal, readable};
 use super::retry::TimedByUpstream;
 use super::{Call, CallContext, Upstream};
+use crate::body_memory::Lease;
 use crate::budget::ledger::{Receipt, Ticket};
 use crate::budget::signals::Signals;
-use crate::clock::Moment;
+use crate::clock::{Moment, Stopwatch};
 use crate::idle_timeout::{IdleTimeoutBody, Progress};
 use crate::observe::failures::FailureKind;
 use crate::version::Version;
+use crate::wire;
 
 /// What a response carries besides its status and headers.
 #[derive(Clone, Debug)]
@@ -36,6 +39,7 @@ pub struct Arrival {
     pub is_stream: bool,
     pub body: Bytes,
     pub gzip: Option<Bytes>,
+    pub lease: Arc<Lease>,
 }
 
 /// The checks that the layers above have excused this try from.
@@ -62,56 +66,53 @@ impl Middleware for Attempt {
         &self,
         request: Request,
         extensions: &mut Extensions,
-        next: Next<'_>,
+        _next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
         let CallContext { upstream, call, upload } = CallContext::of(extensions)?;
-
-        let (permit, ticket) =
+        let (permit, lease, ticket) =
             call.account.admit(&call, Exemptions::of(extensions), &upstream).await?;
+        // It is on the disk before it can be billed, so no crash can make a budget or a rate forget it.
+        let counts_against_a_limit = call.terms.estimate > 0
+            && (call.payer.budget.is_some() || upstream.link.rate.is_some());
+        if let Some(save) = upstream.save_ledger.get().filter(|_| counts_against_a_limit) {
+            save(&call.account).await;
+        }
         let started = Instant::now();
         let mut permit = OnTheWire::from(permit);
-        let head = await_head(next.run(request, extensions), upload, upstream.link.timeout);
-        let result = exchange(&upstream, &call, ticket, &mut permit, head).await;
+        let head = await_head(upstream.pool.send(request), upload, upstream.link.timeout);
+        let result = exchange(&upstream, &call, ticket, &mut permit, lease, head).await;
         if !result.as_ref().is_err_and(Fault::may_be_our_hang_up) {
             permit.release();
         }
-        let worked = result.as_ref().is_ok_and(|response| !response.status().is_server_error());
-        upstream.traffic.attempted(worked, started.elapsed());
+        if !matches!(
+            result,
+            Err(Fault::Abandoned
+                | Fault::Network { blame: Blame::Local | Blame::DeadConnection, .. })
+        ) {
+            let worked = result.as_ref().is_ok_and(|response| !response.status().is_server_error());
+            upstream.traffic.attempted(worked, started.elapsed());
+        }
         Ok(result?)
     }
 }
-
-type Sending<'a> = futures_util::future::BoxFuture<'a, reqwest_middleware::Result<Response>>;
 
 async fn exchange(
     upstream: &Upstream,
     call: &Call,
     ticket: Ticket,
     permit: &mut OnTheWire,
+    lease: Lease,
     head: impl Future<Output = Result<Response, Fault>>,
 ) -> Result<Response, Fault> {
     let (link, sent, started) = (&upstream.link, upstream.clock.now(), Instant::now());
-    let version = upstream.clock.next_version();
+    let (version, stopwatch, was_sent_before) =
+        (upstream.clock.next_version(), Stopwatch::start(&upstream.clock), call.has_been_sent());
     call.mark_sent(sent, version);
-    let head = head.await;
-    let now = upstream.clock.now();
-    let dialect = &upstream.dialect;
-    let mut signals =
-        head.as_ref().map(|head| dialect.signals(head.headers(), now)).unwrap_or_default();
-    let is_billed =
-        head.as_ref().is_ok_and(|head| dialect.is_billed(head.status(), head.headers(), call));
-    let cost = signals.cost.unwrap_or(if is_billed { call.terms.estimate } else { 0 });
-    call.account.settle(
-        &ticket,
-        &Receipt {
-            path: call.path(),
-            reported: &signals.budgets,
-            consumer: &call.payer.lane.name,
-            cost,
-        },
-        now,
-    );
-    call.bill(cost);
+    let head = unless_abandoned(call, head).await;
+    if matches!(head, Err(Fault::Network { sent: false, .. })) {
+        call.mark_unsent(was_sent_before);
+    }
+    let (mut signals, cost) = settle(upstream, call, &ticket, &head, stopwatch);
 
     let report = |fault: &Fault, head| match fault {
         Fault::Abandoned => {}
@@ -122,11 +123,13 @@ async fn exchange(
     };
     let (mut parts, stream) =
         http::Response::from(head.inspect_err(|fault| report(fault, None))?).into_parts();
+    let reader = BodyReader { link, memory: &upstream.memory, lease: &lease };
     let received = match &call.terms.relay {
-        Some(relay) => body::relay(stream, &parts, relay, link).await,
-        None => body::read(stream, &mut parts.headers, link, started + link.timeout)
-            .await
-            .map(|(body, gzip)| ReceivedBody::Whole { body, gzip }),
+        Some(relay) => unless_abandoned(call, reader.relay(stream, &parts, relay)).await,
+        None => {
+            unless_abandoned(call, reader.read(stream, &mut parts.headers, started + link.timeout))
+                .await
+        }
     };
     let received = received.map_err(|fault| match fault {
         Fault::Network { detail, .. } if parts.status.is_success() => Fault::Cut { cost, detail },
@@ -152,32 +155,99 @@ async fn exchange(
             &message,
         );
     }
+    // The start of a stream keeps its memory until it has been sent.
+    let lease = Arc::new(lease);
+    let start = rest
+        .as_ref()
+        .map(|_| upstream.memory.attach(body.clone(), lease.clone()))
+        .unwrap_or_default();
     parts.extensions.insert(Arrival {
         sent,
         version,
         signals,
         is_throttled,
         is_stream: rest.is_some(),
-        body: body.clone(),
+        body: if rest.is_some() { Bytes::new() } else { body },
         gzip,
+        lease: if rest.is_some() { Arc::default() } else { lease },
     });
     let rest = rest.map(|rest| {
         let permit = std::mem::take(permit);
         reqwest::Body::wrap(
             IdleTimeoutBody::new(rest, link.idle_timeout)
-                .after(body)
+                .after(start)
                 .at_end(move || permit.release()),
         )
     });
     Ok(http::Response::from_parts(parts, rest.unwrap_or_default()).into())
 }
 
+async fn unless_abandoned<T>(
+    call: &Call,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    tokio::select! {
+        biased;
+        result = work => result,
+        () = call.abandoned() => Err(Fault::Abandoned),
+    }
+}
+
+/// Enters a try in the ledger. Returns what its headers said, and what it is known to have cost.
+fn settle(
+    upstream: &Upstream,
+    call: &Call,
+    ticket: &Ticket,
+    head: &Result<Response, Fault>,
+    stopwatch: Stopwatch,
+) -> (Signals, i64) {
+    let (dialect, now) = (&upstream.dialect, upstream.clock.now());
+    let read = |head: &Response| {
+        dialect.signals(head.headers(), time_of_response(upstream, head.headers(), stopwatch))
+    };
+    let signals = head.as_ref().map(read).unwrap_or_default();
+    let is_lost = match head {
+        // A gateway's error may hide a success. 500, 501 and 503 are the API's own refusals.
+        Ok(head) => signals.cost.is_none() && matches!(head.status().as_u16(), 502 | 504..),
+        Err(fault) => !matches!(fault, Fault::Network { sent: false, .. }),
+    };
+    let can_be_checked = is_lost && dialect.balance_path().is_some();
+    let is_billed = head.as_ref().map_or(is_lost && !can_be_checked, |head| {
+        dialect.is_billed(head.status(), head.headers(), call)
+    });
+    let cost = signals.cost.unwrap_or(if is_billed { call.terms.estimate } else { 0 });
+    let receipt = Receipt {
+        path: call.path(),
+        reported: &signals.budgets,
+        consumer: &call.payer.lane.name,
+        cost,
+        is_success: head.as_ref().is_ok_and(|head| head.status().is_success()),
+        lost: (can_be_checked && call.terms.estimate > 0).then(|| call.lose()),
+    };
+    call.account.settle(ticket, &receipt, now);
+    call.bill(cost);
+    (signals, cost)
+}
+
+/// When a response was made, on our clock. That is now, unless it lay unread while the machine slept.
+fn time_of_response(upstream: &Upstream, headers: &HeaderMap, stopwatch: Stopwatch) -> Moment {
+    let (now, dated) = (upstream.clock.now(), wire::http_date(wire::text(headers, header::DATE)));
+    if !stopwatch.has_slept(now) {
+        dated.into_iter().for_each(|theirs| upstream.skew.store(now.0 - theirs.0, Relaxed));
+        return now;
+    }
+    dated.map_or(stopwatch.awake_time(), |theirs| {
+        Moment(theirs.0 + upstream.skew.load(Relaxed)).min(now)
+    })
+}
+
 /// The time allowed starts again whenever an upload moves.
 async fn await_head(
-    mut send: Sending<'_>,
+    send: impl Future<Output = Result<Response, Fault>>,
     upload: Option<Arc<Progress>>,
     allowed: Duration,
 ) -> Result<Response, Fault> {
+    let mut send = std::pin::pin!(send);
     let upload = upload.as_ref();
     let mut deadline = Instant::now() + allowed;
     loop {
@@ -186,7 +256,7 @@ async fn await_head(
             Ok(Err(_)) if upload.is_some_and(|upload| upload.has_failed()) => {
                 return Err(Fault::Abandoned);
             }
-            Ok(head) => return head.map_err(Fault::from),
+            Ok(head) => return head,
             Err(_) => {
                 let later = upload
                     .map(|upload| upload.last_moved() + allowed)

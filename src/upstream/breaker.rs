@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use reqwest::{Request, Response};
 use reqwest_middleware::{Middleware, Next};
 
-use super::fault::Fault;
+use super::fault::{Blame, Fault};
 use super::{CallContext, Upstream};
 use crate::clock::Moment;
 
@@ -187,10 +187,17 @@ impl Middleware for Breaker {
             Ok(response) if matches!(response.status().as_u16(), 401 | 403 | 429) && !is_probe => {}
             // A slow answer shows that the service was not down after all.
             Ok(response) if !response.status().is_server_error() => record(true, is_probe || hung),
-            Ok(_) | Err(Fault::Network { .. } | Fault::Cut { .. }) if !hung => record(false, false),
-            Err(Fault::Closed { .. } | Fault::QueueFull { .. } | Fault::Abandoned) if is_probe => {
-                breakers.with(service, Circuit::return_probe)
+            Ok(_) | Err(Fault::Network { blame: Blame::Upstream, .. } | Fault::Cut { .. })
+                if !hung =>
+            {
+                record(false, false)
             }
+            Err(
+                Fault::Closed { .. }
+                | Fault::QueueFull { .. }
+                | Fault::Abandoned
+                | Fault::Network { blame: Blame::Local | Blame::DeadConnection, .. },
+            ) if is_probe => breakers.with(service, Circuit::return_probe),
             _ => {}
         }
         Ok(result?)

@@ -2,17 +2,21 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::account::Account;
 use super::verdict::{Cause, Replay};
 use super::waiters::Waiters;
+use crate::body_memory::Lease;
+use crate::budget::CHEAP;
 use crate::budget::consumers::Payer;
+use crate::budget::lost::{Bill, LostCall};
 use crate::clock::Moment;
 use crate::idle_timeout::Progress;
 use crate::version::Version;
@@ -26,6 +30,9 @@ pub struct Call {
     pub terms: Terms,
     sent: watch::Sender<Option<(Moment, Version)>>,
     cost: AtomicI64,
+    has_been_sent: AtomicBool,
+    /// Of the last try, if its response was lost.
+    lost_bill: Mutex<Option<Bill>>,
     setback: watch::Sender<Option<Cause>>,
 }
 
@@ -38,6 +45,10 @@ pub struct Terms {
     pub replay: Replay,
     /// The likely cost. A call estimated at 0 goes even when the credits are gone.
     pub estimate: i64,
+    /// False if nothing is known of its size, so that it may cost far more than `estimate`.
+    pub is_bounded: bool,
+    /// How long it goes on once every waiter has left. `None` is to its end, since it fills the cache.
+    pub grace: Option<Duration>,
     /// It takes well under a second when all is well, so a long silence means that it hangs.
     pub is_quick: bool,
     /// `None` reads the whole body and unpacks it.
@@ -58,6 +69,11 @@ pub struct Relay {
 }
 
 impl Terms {
+    /// Whether it must not be sent again while it may have been billed.
+    pub fn is_costly(&self) -> bool {
+        self.estimate > CHEAP || !self.is_bounded
+    }
+
     /// For a small read that is tried once.
     pub fn once(target: String, service: Option<&'static str>, estimate: i64) -> Self {
         Self {
@@ -65,6 +81,8 @@ impl Terms {
             service: service.map(Cow::Borrowed),
             replay: Replay::Never,
             estimate,
+            is_bounded: true,
+            grace: None,
             is_quick: true,
             relay: None,
         }
@@ -88,6 +106,8 @@ pub struct UpstreamResponse {
     pub body: Bytes,
     /// The same body as the upstream compressed it.
     pub gzip: Option<Bytes>,
+    /// The memory for the body, and for the work on it.
+    pub lease: Arc<Lease>,
     /// The body, if it is still arriving. It holds the call's permit until it ends or is dropped.
     pub stream: Option<reqwest::Body>,
     /// When the try that brought this answer was sent. Its age counts from then.
@@ -102,8 +122,8 @@ pub struct UpstreamResponse {
 
 impl Call {
     pub fn new(account: Arc<Account>, payer: Payer, waiters: Waiters, terms: Terms) -> Self {
-        let (sent, cost, setback) = Default::default();
-        Self { account, payer, waiters, terms, sent, cost, setback }
+        let (sent, cost, has_been_sent, lost_bill, setback) = Default::default();
+        Self { account, payer, waiters, terms, sent, cost, has_been_sent, lost_bill, setback }
     }
 
     pub fn path(&self) -> &str {
@@ -118,6 +138,19 @@ impl Call {
     /// The version that the try now under way will give its response.
     pub fn version(&self) -> Option<Version> {
         self.sent.borrow().map(|(_, version)| version)
+    }
+
+    /// Whether any try may have reached the upstream.
+    pub fn has_been_sent(&self) -> bool {
+        self.has_been_sent.load(Relaxed)
+    }
+
+    /// Returns when the call is to be cancelled.
+    pub(super) async fn abandoned(&self) {
+        match self.terms.grace {
+            Some(grace) => self.waiters.until_abandoned_for(grace).await,
+            None => std::future::pending().await,
+        }
     }
 
     pub async fn on_the_wire(&self) {
@@ -157,6 +190,7 @@ impl Call {
 
     pub(super) fn mark_sent(&self, at: Moment, version: Version) {
         self.sent.send_replace(Some((at, version)));
+        self.has_been_sent.store(true, Relaxed);
     }
 
     pub(super) fn set_back(&self, cause: Cause) {
@@ -164,8 +198,32 @@ impl Call {
         self.setback.send_replace(Some(cause));
     }
 
-    pub(super) fn bill(&self, credits: i64) {
+    /// The try did not reach the upstream after all. `was_sent_before` is of the earlier ones.
+    pub(super) fn mark_unsent(&self, was_sent_before: bool) {
+        self.has_been_sent.store(was_sent_before, Relaxed);
+    }
+
+    pub(super) fn lose(&self) -> LostCall {
+        LostCall {
+            consumer: self.payer.lane.name.clone(),
+            estimate: self.terms.estimate,
+            is_bounded: self.terms.is_bounded,
+            tally: self.payer.tally.clone(),
+            bill: self.lost_bill.lock().insert(Bill::default()).clone(),
+        }
+    }
+
+    pub(super) fn take_lost_bill(&self) -> Option<Bill> {
+        self.lost_bill.lock().take()
+    }
+
+    /// For credits that the ledger has already put on the consumer's bill.
+    pub(super) fn add_cost(&self, credits: i64) {
         self.cost.fetch_add(credits, Relaxed);
+    }
+
+    pub(super) fn bill(&self, credits: i64) {
+        self.add_cost(credits);
         self.payer.tally.spend(credits);
     }
 }

@@ -2,6 +2,8 @@
 
 use reqwest::{Certificate, Client, ClientBuilder};
 
+use tower::util::MapRequestLayer;
+
 use super::fault::root_cause;
 use crate::config::Link;
 
@@ -40,9 +42,13 @@ fn builder(link: &Link) -> ClientBuilder {
         .redirect(reqwest::redirect::Policy::none())
         .retry(reqwest::retry::never())
         .connect_timeout(link.connect_timeout)
+        .connector_layer(MapRequestLayer::new(|target| {
+            super::pool::note_connecting();
+            target
+        }))
         .pool_max_idle_per_host(link.max_concurrent)
         // An adaptive window is also the whole connection's, so one slow reader would stop every call.
-        .http2_initial_stream_window_size(2 << 20)
+        .http2_initial_stream_window_size(512 << 10)
         .http2_initial_connection_window_size(u32::MAX >> 1)
         // Every call shares one HTTP/2 connection, so one that died in a laptop's sleep must be found.
         .http2_keep_alive_interval(std::time::Duration::from_secs(10))
@@ -55,6 +61,11 @@ fn private_roots(link: &Link) -> Result<Vec<Certificate>, String> {
     let pem = std::fs::read(path).map_err(|error| format!("cannot be read: {error}"))?;
     let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
     roots.ok_or_else(|| "holds no PEM certificate".to_owned())
+}
+
+/// A client for a middleware chain that never reaches it.
+pub fn unused() -> Result<Client, ClientError> {
+    local_client(std::time::Duration::ZERO).map_err(|error| ClientError::Build(root_cause(&error)))
 }
 
 /// For a daemon on this machine.

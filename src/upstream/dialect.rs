@@ -15,6 +15,9 @@ pub trait Dialect: Send + Sync {
     /// Whether a response that does not state its cost is taken to cost the call's estimate.
     fn is_billed(&self, status: StatusCode, headers: &HeaderMap, call: &Call) -> bool;
 
+    /// A free path whose response reports the account's balance, and so shows what a lost call cost.
+    fn balance_path(&self) -> Option<&'static str>;
+
     /// What a 403 or a 429 means for the whole account, if anything. `body` is its start.
     fn rejection(
         &self,

@@ -10,6 +10,7 @@ mod dialect;
 mod fault;
 pub mod in_flight;
 mod permits;
+mod pool;
 mod queue;
 mod refusal;
 mod retry;
@@ -17,9 +18,11 @@ pub mod status;
 mod verdict;
 mod waiters;
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Extensions, StatusCode};
 use parking_lot::Mutex;
@@ -31,10 +34,11 @@ pub use self::account::{Account, Reservation};
 pub use self::call::{Call, Message, Relay, Terms, UpstreamResponse};
 pub use self::client::{ClientError, install_tls, local_client};
 pub use self::dialect::{Dialect, Rejection};
-pub use self::fault::Fault;
+pub use self::fault::{Blame, Fault};
 pub use self::permits::Load;
 pub use self::verdict::{Cause, Replay};
 pub use self::waiters::{Waiter, Waiters};
+use crate::body_memory::BodyMemory;
 use crate::budget::consumers::Payer;
 use crate::budget::ledger::Ledger;
 use crate::clock::{Clock, Moment};
@@ -59,11 +63,33 @@ pub struct Upstream {
     pub status_page: Mutex<status::StatusPage>,
     /// Our entry in `Via`. It is unique to this process, so that chained daemons are no loop.
     pub via: HeaderValue,
-    dialect: Arc<dyn Dialect>,
+    pub dialect: Arc<dyn Dialect>,
+    /// Puts an account's ledger on the disk. It is awaited before a call that counts against a limit of ours.
+    pub save_ledger: OnceLock<SaveLedger>,
     client: ClientWithMiddleware,
+    pool: pool::ConnectionPool,
+    memory: Arc<BodyMemory>,
+    /// How far our clock was ahead of the upstream's at its last response, in milliseconds.
+    skew: AtomicI64,
     retry_budget: TpsBudget,
     failures: Arc<RecentFailures>,
     clock: Clock,
+}
+
+pub type SaveLedger = Box<dyn Fn(&Account) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// What all of a daemon's upstreams have in common.
+#[derive(Clone)]
+pub struct Common {
+    pub failures: Arc<RecentFailures>,
+    pub memory: Arc<BodyMemory>,
+    pub clock: Clock,
+}
+
+impl Common {
+    pub fn new(settings: &config::ServerSettings, clock: Clock) -> Self {
+        Self { failures: Arc::default(), memory: BodyMemory::new(settings.body_memory), clock }
+    }
 }
 
 /// What the layers of a call share.
@@ -86,10 +112,11 @@ impl Upstream {
         link: Link,
         retry: config::RetrySettings,
         dialect: Arc<dyn Dialect>,
-        failures: Arc<RecentFailures>,
-        clock: Clock,
+        Common { failures, memory, clock }: Common,
     ) -> Result<Arc<Self>, ClientError> {
-        let client = ClientBuilder::new(client::build(name, &link)?)
+        let pool = pool::ConnectionPool::new(name, &link, &clock)?;
+        // The innermost layer sends through the pool, so this client is never used, and holds no connection.
+        let client = ClientBuilder::new(client::unused()?)
             .with(retry::Retry)
             .with(breaker::Breaker)
             .with(attempt::Attempt)
@@ -107,7 +134,11 @@ impl Upstream {
             link,
             retry,
             dialect,
+            save_ledger: OnceLock::new(),
             client,
+            pool,
+            memory,
+            skew: AtomicI64::new(0),
             failures,
             clock,
         }))
@@ -125,7 +156,7 @@ impl Upstream {
         extensions.insert(CallContext { upstream: self.clone(), call, upload });
         let response = self.client.execute_with_extensions(request, &mut extensions).await?;
         let (mut parts, rest) = http::Response::from(response).into_parts();
-        let attempt::Arrival { sent, version, signals, body, gzip, is_stream, is_throttled } =
+        let attempt::Arrival { sent, version, signals, body, gzip, lease, is_stream, is_throttled } =
             parts.extensions.remove().ok_or(Fault::Abandoned)?;
         wire::drop_hop_by_hop(&mut parts.headers);
         Ok(UpstreamResponse {
@@ -133,6 +164,7 @@ impl Upstream {
             headers: parts.headers,
             body,
             gzip,
+            lease,
             stream: is_stream.then_some(rest),
             sent,
             version,
@@ -224,6 +256,7 @@ impl Upstream {
             error: "http_request_error",
             detail: why.into(),
             sent: false,
+            blame: Blame::Local,
         };
         let url = [self.link.base(), &call.terms.target]
             .concat()

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -17,6 +18,9 @@ const RECOVERY: Duration = Duration::from_secs(10);
 /// The upstream counts a call until it sees us hang up, and the next call could get there first.
 const UNTIL_NOTICED: Duration = Duration::from_millis(500);
 
+/// While the account is shared, one consumer leaves one in this many permits to the others.
+const KEPT_SHARE: usize = 25;
+
 #[derive(Clone, Debug)]
 pub struct Permits(Arc<Mutex<Slots>>);
 
@@ -24,16 +28,20 @@ pub struct Permits(Arc<Mutex<Slots>>);
 struct Slots {
     max: usize,
     max_queue: usize,
-    open: usize,
+    /// The lane that each open permit was granted to, by its ticket.
+    holders: HashMap<u64, Arc<str>>,
+    open_by_lane: HashMap<Arc<str>, usize>,
+    /// Several consumers use the account, so none may hold every permit.
+    is_shared: bool,
     narrowed: Option<(usize, Instant)>,
     queue: FairQueue<oneshot::Sender<()>>,
 }
 
-/// Leave to have one call open. It is also a place in the queue, until its turn comes.
+/// Allows one call to be open. It is also a place in the queue, until its turn comes.
 #[derive(Debug)]
 pub struct Permit {
     permits: Permits,
-    ticket: Option<u64>,
+    ticket: u64,
 }
 
 /// The permit of a call that has been sent. Dropping it stands for hanging up, and rests the permit.
@@ -49,7 +57,16 @@ pub struct Load {
 
 impl Permits {
     pub fn new(max: usize, max_queue: usize) -> Self {
-        let slots = Slots { max, max_queue, open: 0, narrowed: None, queue: FairQueue::default() };
+        let (holders, open_by_lane) = Default::default();
+        let slots = Slots {
+            max,
+            max_queue,
+            holders,
+            open_by_lane,
+            is_shared: false,
+            narrowed: None,
+            queue: FairQueue::default(),
+        };
         Self(Arc::new(Mutex::new(slots)))
     }
 
@@ -61,19 +78,20 @@ impl Permits {
             if lanes.is_empty() {
                 return Err(Fault::Abandoned);
             }
+            let (grant, turn) = oneshot::channel();
+            let ticket = slots.queue.push(grant, &lanes);
             slots.grant();
-            if slots.queue.is_empty() && slots.open < slots.limit() {
-                slots.open += 1;
-                return Ok(Permit { permits: self.clone(), ticket: None });
+            if slots.holders.contains_key(&ticket) {
+                return Ok(Permit { permits: self.clone(), ticket });
             }
             // The bound is per lane, so that a runaway script cannot lock the others out.
-            if lanes.iter().all(|lane| slots.queue.waiting_in(&lane.name) >= slots.max_queue) {
+            if lanes.iter().all(|lane| slots.queue.waiting_in(&lane.name) > slots.max_queue) {
+                slots.queue.remove(ticket);
                 return Err(Fault::QueueFull { limit: slots.max_queue });
             }
-            let (grant, turn) = oneshot::channel();
-            (slots.queue.push(grant, &lanes), turn)
+            (ticket, turn)
         };
-        let permit = Permit { permits: self.clone(), ticket: Some(ticket) };
+        let permit = Permit { permits: self.clone(), ticket };
         loop {
             let granted = tokio::select! {
                 _ = &mut turn => true,
@@ -86,7 +104,10 @@ impl Permits {
             if granted {
                 return Ok(permit);
             }
-            self.0.lock().queue.place(ticket, &lanes);
+            let mut slots = self.0.lock();
+            slots.queue.place(ticket, &lanes);
+            // A new waiter may be of a lane that still has room.
+            slots.grant();
         }
     }
 
@@ -106,6 +127,12 @@ impl Permits {
         slots.grant();
     }
 
+    pub fn set_shared(&self, is_shared: bool) {
+        let mut slots = self.0.lock();
+        slots.is_shared = is_shared;
+        slots.grant();
+    }
+
     pub fn size(&self) -> usize {
         self.0.lock().max
     }
@@ -113,12 +140,12 @@ impl Permits {
     /// The most calls that can be open before the next [`Self::resize`].
     pub fn holding(&self) -> usize {
         let slots = self.0.lock();
-        slots.max.max(slots.open)
+        slots.max.max(slots.holders.len())
     }
 
     pub fn load(&self) -> Load {
         let slots = self.0.lock();
-        Load { limit: slots.limit(), open: slots.open, queued: slots.queue.len() }
+        Load { limit: slots.limit(), open: slots.holders.len(), queued: slots.queue.len() }
     }
 
     pub fn waiting_in(&self, lane: &str) -> usize {
@@ -134,9 +161,16 @@ impl Slots {
     }
 
     fn grant(&mut self) {
-        while !self.queue.is_empty() && self.open < self.limit() {
-            let Some(next) = self.queue.pop() else { break };
-            self.open += 1;
+        let limit = self.limit();
+        let kept_for_others =
+            if self.is_shared && limit > 1 { limit.div_ceil(KEPT_SHARE) } else { 0 };
+        while self.holders.len() < limit {
+            let open = &self.open_by_lane;
+            let may_go =
+                |lane: &str| open.get(lane).is_none_or(|open| *open < limit - kept_for_others);
+            let Some((ticket, lane, next)) = self.queue.pop(may_go) else { break };
+            *self.open_by_lane.entry(lane.clone()).or_default() += 1;
+            self.holders.insert(ticket, lane);
             // If the waiter is gone, its `Permit` is being dropped and gives this back.
             let _ = next.send(());
         }
@@ -146,11 +180,14 @@ impl Slots {
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut slots = self.permits.0.lock();
-        let still_queued = self.ticket.and_then(|ticket| slots.queue.remove(ticket)).is_some();
-        if !still_queued {
-            slots.open -= 1;
-            slots.grant();
-        }
+        let Some(lane) = slots.holders.remove(&self.ticket) else {
+            return drop(slots.queue.remove(self.ticket));
+        };
+        slots.open_by_lane.retain(|name, open| {
+            *open -= usize::from(*name == lane);
+            *open > 0
+        });
+        slots.grant();
     }
 }
 

@@ -35,10 +35,6 @@ impl<T> FairQueue<T> {
         self.tickets.len()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.tickets.is_empty()
-    }
-
     pub fn waiting_in(&self, lane: &str) -> usize {
         self.lanes.get(lane).map_or(0, |line| line.tickets.len())
     }
@@ -73,15 +69,16 @@ impl<T> FairQueue<T> {
         self.tickets.remove(&ticket)
     }
 
-    pub fn pop(&mut self) -> Option<T> {
-        let line = self
-            .lanes
-            .values_mut()
-            .min_by_key(|line| (line.next_turn, line.tickets.first().copied()))?;
-        self.virtual_now = line.next_turn;
-        line.next_turn += line.stride;
-        let ticket = *line.tickets.first()?;
-        self.remove(ticket)
+    /// The next ticket in a lane that `may_go`, with that lane's name.
+    pub fn pop(&mut self, may_go: impl Fn(&str) -> bool) -> Option<(u64, Arc<str>, T)> {
+        let open = self.lanes.iter_mut().filter(|(name, _)| may_go(name));
+        let (name, line) =
+            open.min_by_key(|(_, line)| (line.next_turn, line.tickets.first().copied()))?;
+        // A lane that was held back has not earned extra turns.
+        self.virtual_now = self.virtual_now.max(line.next_turn);
+        line.next_turn = self.virtual_now + line.stride;
+        let (ticket, name) = (*line.tickets.first()?, name.clone());
+        Some((ticket, name, self.remove(ticket)?))
     }
 }
 
@@ -100,7 +97,7 @@ mod tests {
             queue.push(("slow", n), &[lane("slow", 1)]);
             queue.push(("fast", n), &[lane("fast", 3)]);
         }
-        let served: Vec<_> = (0..400).map(|_| queue.pop().unwrap()).collect();
+        let served: Vec<_> = (0..400).map(|_| queue.pop(|_| true).unwrap().2).collect();
         let slow: Vec<_> =
             served.iter().filter(|(lane, _)| *lane == "slow").map(|(_, n)| *n).collect();
         assert_eq!(slow, (0..100).collect::<Vec<_>>());
@@ -113,7 +110,7 @@ mod tests {
         queue.place(tickets[98], &[lane("backfill", 1), lane("gone", 9)]);
         queue.place(tickets[98], &[lane("backfill", 1)]);
         queue.place(tickets[99], &[lane("backfill", 1), lane("notebook", 2)]);
-        let served: Vec<_> = std::iter::from_fn(|| queue.pop()).collect();
+        let served: Vec<_> = std::iter::from_fn(|| Some(queue.pop(|_| true)?.2)).collect();
         assert_eq!(served, [99].into_iter().chain(0..99).collect::<Vec<_>>());
     }
 }

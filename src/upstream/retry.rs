@@ -1,5 +1,6 @@
 //! The retry loop: the outermost layer of a call, so that no permit is held during a back-off.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Extensions;
@@ -8,10 +9,13 @@ use reqwest_middleware::{Middleware, Next};
 use tower::retry::budget::Budget;
 
 use super::attempt::Arrival;
-use super::fault::Fault;
+use super::fault::{Blame, Fault};
 use super::verdict::{Cause, Replay, RetryState, Setback, Verdict, judge};
-use super::{CallContext, Upstream};
+use super::{Call, CallContext, Upstream};
+use crate::body_memory::UNCOUNTED;
+use crate::budget::CHEAP;
 use crate::budget::ledger::Closed;
+use crate::budget::lost::Bill;
 use crate::budget::signals::RetryAfter;
 use crate::clock::Moment;
 
@@ -35,10 +39,14 @@ impl Middleware for Retry {
         loop {
             let spare = request.try_clone();
             let result = next.clone().run(request, extensions).await.map_err(Fault::from);
+            if let Some(bill) = call.take_lost_bill() {
+                check_bill(&upstream, &call, &bill, &result).await?;
+            }
             // With the breaker open, a retry would only wait to be barred.
             let setback = setback_in(&result, upstream.clock.now())
                 .filter(|setback| !is_outage(*setback) || upstream.barred_until(&call).is_none());
             let may_go_again = spare.is_some()
+                && fits_budget(&call)
                 && (call.terms.replay != Replay::OnlyIfRefused
                     || result.as_ref().map_or(true, invites_retry));
             let plan = setback.filter(|_| may_go_again).and_then(|setback| {
@@ -68,8 +76,8 @@ impl Middleware for Retry {
                 };
             };
             retries += u32::from(!matches!(result, Err(Fault::Closed { .. })));
-            // A stream holds its permit, so it cannot be kept through the back-off.
-            last_response = result.ok().filter(is_whole).or(last_response);
+            // A stream holds its permit and a large body its memory, so neither is kept through the back-off.
+            last_response = result.ok().filter(is_small).or(last_response);
             waited[plan.cause.wait_budget_index()] += plan.wait;
             call.set_back(plan.cause);
             if plan.timed_by_upstream {
@@ -86,6 +94,43 @@ impl Middleware for Retry {
     }
 }
 
+/// After a lost response, asks the upstream whether the call was billed. It is an error if the call
+/// is too expensive to be sent again without a no.
+async fn check_bill(
+    upstream: &Arc<Upstream>,
+    call: &Call,
+    bill: &Bill,
+    result: &Result<Response, Fault>,
+) -> Result<(), Fault> {
+    // A cheap call's bill is settled by whichever response comes next.
+    let Some(path) =
+        upstream.dialect.balance_path().filter(|_| call.terms.is_costly() || !fits_budget(call))
+    else {
+        return Ok(());
+    };
+    call.set_back(Cause::Network);
+    // The upstream may still be working on it.
+    tokio::time::sleep(upstream.retry.backoff).await;
+    let _ = upstream.internal_call(&call.account, path).await;
+    let billed = bill.get().copied();
+    call.add_cost(billed.unwrap_or(0));
+    if !call.terms.is_costly() || billed.is_some_and(|billed| billed <= CHEAP) {
+        return Ok(());
+    }
+    let detail = result
+        .as_ref()
+        .map_or_else(Fault::to_string, |response| format!("a gateway said {}", response.status()));
+    Err(Fault::Unanswered { billed, detail: detail.into() })
+}
+
+/// Whether the consumer's budget has room for another try, beside what the earlier ones may have cost.
+fn fits_budget(call: &Call) -> bool {
+    let consumer = &call.payer.lane.name;
+    let used =
+        || call.account.with_ledger(|ledger| ledger.spent_by(consumer) + ledger.held_by(consumer));
+    call.payer.budget.is_none_or(|budget| call.terms.estimate == 0 || used() <= budget)
+}
+
 struct NextTry {
     cause: Cause,
     wait: Duration,
@@ -95,7 +140,9 @@ struct NextTry {
 fn plan_retry(upstream: &Upstream, setback: Setback, state: &RetryState) -> Option<NextTry> {
     match judge(setback, state, &upstream.retry) {
         Verdict::Retry { cause, wait, timed_by_upstream }
-            if cause == Cause::Reset || upstream.retry_budget.withdraw() =>
+            if cause == Cause::Reset
+                || setback == Setback::DeadConnection
+                || upstream.retry_budget.withdraw() =>
         {
             upstream.traffic.retried(cause.label());
             tracing::debug!(cause = cause.label(), "trying again in {wait:.1?}");
@@ -113,8 +160,11 @@ fn invites_retry(response: &Response) -> bool {
         && response.headers().contains_key(http::header::RETRY_AFTER)
 }
 
-fn is_whole(response: &Response) -> bool {
-    response.extensions().get::<Arrival>().is_some_and(|arrival| !arrival.is_stream)
+fn is_small(response: &Response) -> bool {
+    response
+        .extensions()
+        .get::<Arrival>()
+        .is_some_and(|arrival| !arrival.is_stream && arrival.lease.bytes() <= UNCOUNTED)
 }
 
 fn is_outage(setback: Setback) -> bool {
@@ -136,6 +186,7 @@ fn setback_in(result: &Result<Response, Fault>, now: Moment) -> Option<Setback> 
             let code = if *is_throttled { 429 } else { response.status().as_u16() };
             Some(Setback::Status { code, retry_after, reset_in: signals.empty_for(now) })
         }
+        Err(Fault::Network { blame: Blame::DeadConnection, .. }) => Some(Setback::DeadConnection),
         Err(Fault::Network { sent, .. }) => Some(Setback::Network { sent: *sent }),
         Err(Fault::Cut { cost, .. }) => Some(Setback::Cut { cost: *cost }),
         Err(Fault::Closed { reason: Closed::SecondAddress, .. }) => None,

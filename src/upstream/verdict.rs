@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
+use crate::budget::CHEAP;
 use crate::budget::ledger::LONGEST_PAUSE;
 use crate::config;
 
-/// A cut body was paid for. Fetching it again is worth it only up to this price.
-const CHEAP: i64 = 10;
 const MOST_JITTER: f64 = 0.25;
 
 /// What is safe to send twice.
@@ -24,6 +23,8 @@ pub enum Setback {
     Network {
         sent: bool,
     },
+    /// A pooled connection failed. The pool has been replaced, so there is nothing to wait for.
+    DeadConnection,
     Cut {
         cost: i64,
     },
@@ -110,6 +111,7 @@ pub fn judge(setback: Setback, state: &RetryState, policy: &config::RetrySetting
     let backoff = doubled.min(policy.max_backoff).mul_f64(1.0 + MOST_JITTER * state.jitter);
     let (cause, asked, refused) = match setback {
         Setback::Network { sent } => (Cause::Network, None, !sent),
+        Setback::DeadConnection => (Cause::Network, None, false),
         Setback::Cut { cost } if cost > CHEAP => return Verdict::Stop(Stop::TooExpensive),
         Setback::Cut { .. } => (Cause::CutBody, None, false),
         Setback::Closed { .. } => (Cause::Reset, None, true),
@@ -133,6 +135,7 @@ pub fn judge(setback: Setback, state: &RetryState, policy: &config::RetrySetting
     };
     let (wait, is_a_try) = match setback {
         Setback::Closed { opens_in } => (opens_in.max(Duration::from_millis(10)), false),
+        Setback::DeadConnection => (Duration::ZERO, true),
         // A reset that is already due says only that the upstream is late, so do not spin on it.
         Setback::Status { reset_in: Some(reset_in), .. } if cause == Cause::Reset => {
             (reset_in.max(backoff), true)

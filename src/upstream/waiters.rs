@@ -61,6 +61,20 @@ impl Waiters {
         }
     }
 
+    /// Returns once nobody has been waiting for `grace`.
+    pub async fn until_abandoned_for(&self, grace: Duration) {
+        let mut waiters = self.watch();
+        loop {
+            let _ = waiters.wait_for(|it| it.lanes.is_empty()).await;
+            if tokio::time::timeout(grace, waiters.wait_for(|it| !it.lanes.is_empty()))
+                .await
+                .is_err()
+            {
+                return;
+            }
+        }
+    }
+
     /// Wakes when a lane joins or leaves.
     pub fn watch(&self) -> watch::Receiver<WaiterLanes> {
         self.0.subscribe()

@@ -32,12 +32,18 @@ async fn the_tenth_failure_opens_it_for_that_service_alone() {
     for fault in [error(500), error(503), ScriptedFault::Disconnect, ScriptedFault::CutBody] {
         let (world, daemon) = start(ONE_TRY).await;
         world.api.add_account("another-token", Subscription::default());
+        // The first hang-up is on a pooled connection, which may have died by itself.
+        let uncounted = u64::from(fault == ScriptedFault::Disconnect);
+        if uncounted > 0 {
+            world.fail(1, ScriptedFault::Disconnect);
+            assert!(gets_through(&world, &daemon).await);
+        }
         trip(&world, &daemon, fault).await;
         for barred in [daemon.get(QUOTE).await, daemon.get_with(QUOTE, &[OTHER]).await] {
             barred.assert_ours(503, "it has been failing");
             assert_eq!(barred.header("retry-after"), "5");
         }
-        assert_eq!(world.stats().calls, 10);
+        assert_eq!(world.stats().calls, 10 + uncounted);
         world.costs(&daemon, &[HISTORY, &price("SPY")]).await;
         daemon.until_logged("the breaker is open").await;
     }

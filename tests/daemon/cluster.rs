@@ -177,7 +177,10 @@ async fn a_fetch_in_flight_is_shared_and_a_dead_replicas_is_taken_over() {
 async fn a_total_that_reaches_redis_late_does_not_undo_a_newer_one() {
     let redis = Redis::plain().await;
     let is_refused = async |who: &str, reset: &str, spent: &str, budget: &str, held: &str| {
-        let script = include_str!("../../src/cluster/scripts/spend.lua");
+        let script = concat!(
+            include_str!("../../src/cluster/scripts/prelude.lua"),
+            include_str!("../../src/cluster/scripts/spend.lua")
+        );
         let call = ["EVAL", script, "0", "", "key", who, who, who, "0", reset, budget, held, "0"];
         redis.query::<u8>(&[&call[..], &[who, spent]].concat()).await != 0
     };

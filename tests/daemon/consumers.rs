@@ -49,12 +49,12 @@ async fn a_notebook_does_not_wait_behind_a_backfill_of_five_thousand() {
     daemon.until_metric("queue_length", 5001).await;
     // Two calls out of the fifty under way end: well under one round trip.
     world.api.release_some(2);
-    until("the next two are sent", async || world.stats().calls == 52).await;
-    assert!(world.api.log().iter().any(|call| call.target == QUOTE));
-    world.api.release_some(50);
+    until("the notebook's is sent", async || world.stats().calls == 51).await;
+    assert_eq!(world.last_target(), QUOTE);
+    world.api.release_some(49);
     assert_eq!(notebook.await.unwrap().status, 203);
-    until("the backfill has every permit again", async || {
-        world.stats().calls == 102 && world.stats().open == 50
+    until("the backfill has all but the permits kept for others", async || {
+        world.stats().calls == 99 && world.stats().open == 48
     })
     .await;
 }

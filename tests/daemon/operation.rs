@@ -10,8 +10,9 @@ async fn start_up_checks_the_token_once_and_says_where_to_point_the_apps() {
     assert!(daemon.banner.contains(&format!("MARKETDATA_BASE_URL={}\n", daemon.url)));
     assert_eq!(world.api.log().iter().map(|call| &*call.target).collect::<Vec<_>>(), ["/user/"]);
 
+    let other_dir = world.home.path().join("other");
     let with_bad_token = |settings| {
-        let mut command = world.command(&world.dir(), settings);
+        let mut command = world.command(&other_dir, settings);
         command.env("MARKETDATA_TOKEN", "a-rejected-token-ABCD");
         command
     };
@@ -23,10 +24,12 @@ async fn start_up_checks_the_token_once_and_says_where_to_point_the_apps() {
     assert_eq!(world.api.log().len(), 2);
 
     world.fail_always("/user/", error(503));
-    world.start("").await.until_logged("WARNING - the upstream could not confirm the token").await;
+    let unconfirmed = Daemon::launch(world.command(&other_dir, "")).await;
+    unconfirmed.until_logged("WARNING - the upstream could not confirm the token").await;
+    drop(unconfirmed);
     assert_eq!(world.api.log().len(), 3);
 
-    let mut taken = world.command(&world.dir(), "");
+    let mut taken = world.command(&other_dir, "");
     taken.args(["--listen", daemon.address()]);
     assert!(run(taken).await.1.contains("cannot listen"));
 }

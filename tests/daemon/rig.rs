@@ -28,6 +28,13 @@ pub const HISTORY: &str = "/v1/stocks/candles/5/SPY/?from=2026-02-02&to=2026-02-
 /// Settings for tests of retries, which need not sit through the real back-off.
 pub const QUICK: &str = "retry.backoff = '10ms'\n";
 
+pub const MIB: u64 = 1 << 20;
+
+/// The most that a daemon may use with the default `server.body_memory`, as the manual states it.
+pub fn memory_bound(cache: u64, connections: u64) -> u64 {
+    cache * 5 / 4 + 64 * MIB + connections * 24 * 1024 + 256 * MIB
+}
+
 pub fn new_york(time: &str) -> Moment {
     Moment::from_new_york(time.parse().unwrap())
 }
@@ -285,6 +292,13 @@ impl Daemon {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// In bytes. `field` is `VmRSS:` for now, or `VmHWM:` for the peak.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+        value.split_whitespace().next().unwrap().parse::<u64>().unwrap() * 1024
     }
 
     pub fn signal(&self, signal: Signal) {

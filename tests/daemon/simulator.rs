@@ -111,7 +111,7 @@ async fn each_endpoint_bills_by_its_own_rule() {
         ("/v1/stocks/candles/D/SPY/?date=2026-03-07", 404, 0),
         ("/v1/stocks/candles/D/SPY/?date=2026-03-07&format=csv", 200, 1),
         ("/v1/options/chain/SPY/", 203, 80),
-        ("/v1/options/chain/SPY/?side=put&strikeLimit=3", 203, 3),
+        ("/v1/options/chain/SPY/?side=put&strikeLimit=3", 203, 6),
         ("/v1/options/chain/SPY/?columns=strike,delta", 203, 1),
         ("/v1/options/chain/SPY/?date=2026-03-09", 203, 1),
         ("/v1/options/chain/SPY/?date=2026-03-09&mode=cached&maxage=5min", 204, 0),

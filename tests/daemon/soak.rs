@@ -1,7 +1,8 @@
 //! Many callers and every fault at once, for as long as `RATIOND_SOAK_SECONDS` says.
 //!
-//! The first two fifths of the run have crashes and a full disk. The rest is one process, so that a
-//! leak has time to show. The choices are seeded, though their interleaving is not.
+//! The first two fifths of the run have crashes, a full disk and lost answers. The rest is one
+//! process, so that a leak has time to show and every credit can be accounted for.
+//! The choices are seeded, though their interleaving is not.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -14,22 +15,24 @@ use rationd::api::marketdata::calendar::Calendar;
 use rationd::api::marketdata::dates::add_days;
 use rationd::api::marketdata::hours::{Instrument, Phase};
 use rationd::clock::Moment;
-use rationd::simulator::{ScriptedFault, Subscription};
+use rationd::simulator::{ScriptRule, ScriptedFault, Subscription};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use crate::equivalence::{pick, rows};
 use crate::rig::*;
+use crate::router::Router;
 
-const MIB: u64 = 1 << 20;
 const CACHE: u64 = 64 * MIB;
-/// What the daemon may use beside 1.25 times its cache, as the manual states it.
-const FIXED_OVERHEAD: u64 = 64 * MIB;
-const PER_CONNECTION: u64 = 24 * 1024;
+/// The consumer with a budget has an account of its own, so the upstream's books show its bill.
+const LIMITED_TOKEN: &str = "limited-token-0123456789";
+const BUDGET: i64 = 600;
+const LARGE_READERS: usize = 40;
 
 struct Stage {
     world: World,
+    router: Router,
     address: RwLock<String>,
     /// Every time that the clock has shown.
     moments: RwLock<Vec<Moment>>,
@@ -51,19 +54,25 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
         .api
         .add_account(TOKEN, Subscription { credits: 1_000_000_000, ..Subscription::default() });
     world.api.tune(|tuning| (tuning.latency, tuning.strikes) = (Duration::from_millis(30), 10));
-    let mut daemon = launch(&world, true).await;
+    world.api.add_account(LIMITED_TOKEN, Subscription::default());
+    let router = Router::before(&world.api_url).await;
+    let mut daemon = launch(&world, &router, true).await;
     let (address, moments) =
         (RwLock::new(daemon.address().to_owned()), RwLock::new(vec![world.clock.now()]));
     let stage = Arc::new(Stage {
         world,
+        router,
         address,
         moments,
         is_over: false.into(),
         checked: 0.into(),
         errors: 0.into(),
     });
-    let callers: Vec<_> =
+    let mut callers: Vec<_> =
         (0..connections).map(|_| tokio::spawn(caller(stage.clone(), rng.fork()))).collect();
+    callers.push(tokio::spawn(spend_past_the_budget(stage.clone(), rng.fork())));
+    callers.push(tokio::spawn(write_orders(stage.clone(), rng.fork())));
+    callers.push(tokio::spawn(read_large_ranges_slowly(stage.clone(), rng.fork())));
 
     let (world, began, mut crashes, mut billed_before, mut memory) =
         (&stage.world, Instant::now(), 0, 0, Vec::new());
@@ -76,11 +85,11 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
             daemon.stop(Signal::SIGKILL).await;
             world.until_open(0).await;
             (crashes, billed_before) = (crashes + 1, world.stats().billed);
-            daemon = launch(world, (planned_crashes - crashes) % 2 == 1).await;
+            daemon = launch(world, &stage.router, (planned_crashes - crashes) % 2 == 1).await;
             *stage.address.write() = daemon.address().to_owned();
         }
-        misbehave(&stage, &daemon, &mut rng);
-        memory.push(status_of(&daemon, "VmRSS:") * 1024);
+        misbehave(&stage, &daemon, crashes < planned_crashes, &mut rng);
+        memory.push(daemon.memory("VmRSS:"));
     }
     stage.is_over.store(true, Relaxed);
     world.api.clear_script();
@@ -99,10 +108,7 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
     let (stats, checked, errors) =
         (world.stats(), stage.checked.load(Relaxed), stage.errors.load(Relaxed));
     let peak = |part: &[u64]| part.iter().max().unwrap() / MIB;
-    let (highest, allowed) = (
-        status_of(&daemon, "VmHWM:") * 1024,
-        CACHE * 5 / 4 + FIXED_OVERHEAD + connections * PER_CONNECTION,
-    );
+    let (highest, allowed) = (daemon.memory("VmHWM:"), memory_bound(CACHE, connections));
     let fifths: Vec<_> = memory.chunks(memory.len().div_ceil(5)).map(peak).collect();
     println!("{checked} answers checked, {errors} errors, {crashes} crashes, {stats:?}");
     let median = |part: &[u64]| {
@@ -118,10 +124,14 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
     assert!(checked > errors * 2 && !daemon.log().contains("panicked"));
     assert!(stats.peak <= 50 && stats.refused == 0);
     assert_eq!(
-        daemon.metric("consumer_credits_spent_total").await,
+        daemon.metric("consumer_credits_spent_total").await
+            - daemon.metric(r#"consumer_credits_spent_total{consumer="limited"}"#).await,
         (stats.billed - billed_before) as f64
     );
-    assert_eq!(daemon.metric("credits_remaining").await, stats.remaining as f64);
+    let accounts = daemon.report().await["accounts"].clone();
+    let balances =
+        Vec::from_iter(accounts.as_array().unwrap().iter().map(|it| &it["credits"]["remaining"]));
+    assert!(balances.contains(&&stats.remaining.into()), "{accounts}");
     assert!(highest <= allowed);
     // A short run is still filling the cache and each connection's buffers.
     assert!(length.as_secs() < 600 || usual[4] * 100 <= usual[3] * 105);
@@ -130,42 +140,43 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
 fn settings(max_age: &str) -> String {
     let limits = "upstream.idle_timeout = '2s'\nserver.send_timeout = '2s'\nretry.backoff = '100ms'\nretry.wait_budget = '10s'";
     format!(
-        "{limits}\nlog.level = 'error'\ncache.memory = {CACHE}\ncache.disk = '200MiB'\nconsumers.app0.max_age = '{max_age}'\nconsumers.app1.priority = 9"
+        "{limits}\nlog.level = 'error'\ncache.memory = {CACHE}\ncache.disk = '200MiB'\nconsumers.app0.max_age = '{max_age}'\nconsumers.app1.priority = 9\nconsumers.limited.budget = {BUDGET}"
     )
 }
 
 /// With a cap on its memory, and perhaps a disk that is as good as full.
-async fn launch(world: &World, disk_is_full: bool) -> Daemon {
+async fn launch(world: &World, router: &Router, disk_is_full: bool) -> Daemon {
     let limits =
         if disk_is_full { "ulimit -d 1048576; ulimit -f 2000" } else { "ulimit -d 1048576" };
-    Daemon::launch(under_limits(&world.command(&world.dir(), &settings("1s")), limits)).await
+    let mut command = world.command(&world.dir(), &settings("1s"));
+    command.env("RATIOND_UPSTREAM__URL", &router.url);
+    Daemon::launch(under_limits(&command, limits)).await
 }
 
-fn status_of(daemon: &Daemon, field: &str) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix(field))
-        .unwrap()
-        .split_whitespace()
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap()
-}
-
-fn misbehave(stage: &Stage, daemon: &Daemon, rng: &mut Rng) {
+fn misbehave(stage: &Stage, daemon: &Daemon, loses_answers: bool, rng: &mut Rng) {
     let (world, mut moments) = (&stage.world, stage.moments.write());
     // Time goes back only within a session, where the simulator's own books can follow.
     let in_session = (10..16).contains(&world.clock.now().new_york().hour());
     match rng.u16(..1000) {
         0..2 => world.advance(pick(rng, &[90.0, 3000.0, 30_000.0])),
-        2 if in_session => world.freeze(world.clock.now() - Duration::from_secs(20)),
+        2..4 if in_session => {
+            world.freeze(world.clock.now() - Duration::from_secs(pick(rng, &[20, 1500])))
+        }
         _ => world.advance(0.1),
     }
     moments.push(world.clock.now());
     // A fault that met no call must not lie in wait for the breaker's probe.
     world.api.clear_script();
+    let loss = if rng.bool() { error(504) } else { ScriptedFault::Disconnect };
+    let mut lose = |matching: &str, chance: f64| {
+        if rng.f64() < chance {
+            let fault = ScriptedFault::Lost(Box::new(loss.clone()));
+            world.api.script(ScriptRule { matching: matching.to_owned(), times: Some(1), fault });
+        }
+    };
+    lose("/orders/", 0.5);
+    lose("symbols=L", 0.3);
+    lose("/v1/", if loses_answers { 0.1 } else { 0.0 });
     match rng.u16(..1000) {
         0..300 => {
             let faults = [
@@ -195,7 +206,68 @@ fn misbehave(stage: &Stage, daemon: &Daemon, rng: &mut Rng) {
             std::fs::write(world.dir().join("rationd.toml"), file).unwrap();
             daemon.signal(Signal::SIGHUP);
         }
+        325..335 => stage.router.forget_connections(),
         _ => {}
+    }
+}
+
+/// Sends one request on a connection of its own. `None` while the daemon is down.
+async fn send(stage: &Stage, line: &str, token: &str) -> Option<TcpStream> {
+    let address = stage.address.read().clone();
+    let mut connection = TcpStream::connect(address).await.ok()?;
+    let request = format!(
+        "{line} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\nConnection: close\r\n\r\n"
+    );
+    connection.write_all(request.as_bytes()).await.ok().map(|()| connection)
+}
+
+async fn spend_past_the_budget(stage: Arc<Stage>, mut rng: Rng) {
+    let (mut refusals, mut most_billed) = (0, 0);
+    while !stage.is_over.load(Relaxed) {
+        let symbols = Vec::from_iter((0..rng.u8(1..60)).map(|_| format!("L{}", rng.u16(..))));
+        let line = format!("GET /as/limited{}", quotes(&symbols.join(",")));
+        if let Some(connection) = send(&stage, &line, LIMITED_TOKEN).await {
+            refusals += u32::from(drain(connection).await.contains("budget of"));
+        }
+        let remaining = stage.world.api.stats(LIMITED_TOKEN).remaining;
+        most_billed = most_billed.max(Subscription::default().credits - remaining);
+        assert!(most_billed <= BUDGET, "{most_billed} billed in one day");
+        sleep(Duration::from_millis(rng.u64(..500))).await;
+    }
+    println!("at most {most_billed} of a budget of {BUDGET} billed in a day, {refusals} refusals");
+    assert!(most_billed > 0);
+}
+
+async fn write_orders(stage: Arc<Stage>, mut rng: Rng) {
+    let mut arrived = 0;
+    for order in (0..).take_while(|_| !stage.is_over.load(Relaxed)) {
+        let target = format!("/orders/{order}");
+        let line = format!("{} {target}", pick(&mut rng, &["POST", "PUT", "PATCH", "DELETE"]));
+        if let Some(connection) = send(&stage, &line, TOKEN).await {
+            drain(connection).await;
+        }
+        let times = stage.world.api.log().iter().filter(|call| call.target == target).count();
+        assert!(times <= 1, "{line} was sent {times} times");
+        arrived += times;
+        sleep(Duration::from_millis(rng.u64(..1000))).await;
+    }
+    println!("{arrived} writes arrived, each once");
+    assert!(arrived > 0);
+}
+
+/// Each range is about 10 MB, and none is read.
+async fn read_large_ranges_slowly(stage: Arc<Stage>, mut rng: Rng) {
+    while !stage.is_over.load(Relaxed) {
+        let mut readers = Vec::new();
+        for _ in 0..rng.usize(1..=LARGE_READERS) {
+            let from = add_days(jiff::civil::date(2025, 3, 3), rng.i32(0..60));
+            let line =
+                format!("GET /v1/stocks/candles/1/SPY/?from={from}&to=2026-02-27&extended=true");
+            readers.push(send(&stage, &line, TOKEN).await);
+        }
+        sleep(Duration::from_secs(5)).await;
+        drop(readers);
+        sleep(Duration::from_secs(5)).await;
     }
 }
 

@@ -228,7 +228,7 @@ async fn a_delete_whose_answer_was_lost_invalidates_though_its_retry_finds_nothi
         _ => answer(404, "", ""),
     });
     web.get("/a").await;
-    assert_eq!(web.ask("DELETE /a", "").await.status, 404);
+    assert_eq!(web.ask("DELETE /a", "idempotency-key: 1").await.status, 404);
     assert_eq!(web.get("/a").await.status, 404);
 }
 

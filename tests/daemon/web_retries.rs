@@ -29,12 +29,13 @@ async fn what_is_idempotent_is_retried_on_408_429_5xx_and_network_errors() {
     for (line, headers) in [
         ("/a", ""),
         ("OPTIONS /a", ""),
-        ("PUT /a", ""),
-        ("DELETE /a", ""),
+        ("PUT /notes/a", ""),
+        ("DELETE /notes/a", ""),
+        ("DELETE /a", "idempotency-key: 1"),
         ("POST /a", "idempotency-key: 1"),
         ("PATCH /a", "idempotency-key: 1"),
     ] {
-        let web = start("").await;
+        let web = start("[[rules]]\npath = '/notes/*'\nidempotent = true").await;
         for status in [408, 429, 500, 502, 503, 599] {
             assert_eq!(
                 tries(&web, line, headers, answer(status, "", "")).await,
@@ -59,7 +60,13 @@ async fn what_is_idempotent_is_retried_on_408_429_5xx_and_network_errors() {
 async fn a_write_that_may_have_been_carried_out_is_never_sent_again() {
     let web = start("retry.extra_statuses = [409]").await;
     let spent = "ratelimit: limit=5, remaining=0, reset=0";
-    for (line, headers) in [("POST /a", ""), ("PATCH /a", ""), ("POST /a", "idempotency-key:")] {
+    for (line, headers) in [
+        ("POST /a", ""),
+        ("PATCH /a", ""),
+        ("PUT /a", ""),
+        ("DELETE /v2/positions/ZZA?qty=10", ""),
+        ("POST /a", "idempotency-key:"),
+    ] {
         let mut answers = vec![HANG_UP, cut(), answer(429, spent, ""), answer(403, spent, "")];
         answers.extend([408, 409, 429, 500, 503].map(|status| answer(status, "", "")));
         answers.extend([403, 409, 502].map(|status| answer(status, "retry-after: 0", "")));

@@ -46,6 +46,10 @@ impl Dialect for StandardDialect {
             .then_some(Rejection::RateLimit { implied_wait })
     }
 
+    fn balance_path(&self) -> Option<&'static str> {
+        None
+    }
+
     fn has_status_page(&self) -> bool {
         false
     }

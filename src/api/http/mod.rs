@@ -59,7 +59,7 @@ impl Api for HttpApi {
     fn capabilities(&self) -> &'static Capabilities {
         &Capabilities {
             endpoints: &["other"],
-            balance_path: None,
+
             base_url_variable: None,
             no_token_warning: None,
             serves_root: true,

@@ -1,6 +1,7 @@
 //! The three ways to answer in the `http` profile: through the cache, past it, or stale.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::Method;
 use http::header::{self, HeaderValue};
@@ -15,6 +16,11 @@ use crate::api::{
 };
 use crate::clock::Moment;
 use crate::upstream::{Relay, Replay, Terms};
+
+/// How long a call goes on after its last caller has left: a GET that may be a long poll or may fill
+/// the cache, and a write, whose response says what to invalidate.
+const MAYBE_CACHEABLE_GRACE: Duration = Duration::from_secs(10);
+const WRITE_GRACE: Duration = Duration::from_secs(1);
 
 /// Serves what is fresh, joins a fetch whose response can be shared, or else fetches or revalidates.
 pub struct CachePlan(pub Arc<HttpRequest>);
@@ -56,10 +62,14 @@ impl Plan for CachePlan {
             return Step::join(other.id);
         }
         let stale = stored.filter(|stored| stored.policy().is_some()).cloned();
+        let mut sub_request = sub_request(request, stale, state.now);
+        if stored.is_some() && !is_joinable {
+            sub_request.terms.grace = Some(Duration::ZERO);
+        }
         Step::start(SubRequest {
             is_joinable,
             is_shared_with_replicas: is_joinable && !request.may_hold_a_secret(),
-            ..sub_request(request, stale, state.now)
+            ..sub_request
         })
     }
 }
@@ -138,8 +148,19 @@ fn sub_request(
     // The first segment of the path names the breaker. It is logged, and may hold the token.
     let first_segment = context.path.split('/').nth(1).unwrap_or_default();
     let service: String = account.scrub(first_segment).chars().take(64).collect();
-    let is_repeatable = context.method.is_idempotent()
-        || headers.get("idempotency-key").is_some_and(|key| !key.is_empty());
+    // DELETE and PUT are idempotent by the RFC, but some APIs place an order with them.
+    let is_repeatable = matches!(context.method, Method::GET | Method::HEAD | Method::OPTIONS)
+        || headers.get("idempotency-key").is_some_and(|key| !key.is_empty())
+        || (context.method.is_idempotent()
+            && request.rule().is_some_and(|rule| rule.is_idempotent));
+    let is_known_cacheable =
+        stale.is_some() || request.rule().is_some_and(|rule| rule.max_age.is_some());
+    let grace = match storing {
+        Some(_) if is_known_cacheable => None,
+        Some(_) => Some(MAYBE_CACHEABLE_GRACE),
+        None if context.method.is_safe() => Some(Duration::ZERO),
+        None => Some(WRITE_GRACE),
+    };
     let handler = HttpHandler { request: request.clone(), storing, stale };
     SubRequest {
         method: context.method.clone(),
@@ -149,6 +170,8 @@ fn sub_request(
             service: Some(service.into()),
             replay: if is_repeatable { Replay::Safe } else { Replay::OnlyIfRefused },
             estimate: request.price(),
+            is_bounded: true,
+            grace,
             is_quick: false,
             relay: Some(relay),
         },

@@ -18,8 +18,6 @@ pub fn mask_token(answer: &mut UpstreamResponse, token: &Secret, limit: u64) {
         return;
     }
     if let Some(stream) = answer.stream.take() {
-        // The stream has its own copy of this start.
-        answer.body.clear();
         answer.stream = Some(reqwest::Body::wrap(mask.over(stream)));
     } else if is_gzip(&answer.headers) {
         // It was asked for plain, but some servers compress everything.

@@ -110,7 +110,7 @@ impl Series {
         ];
         // An empty window is free in JSON, and a billed 200 in CSV.
         set.extend(is_probe.then(|| ("format", "json".to_owned())));
-        PartsRequest { estimate: for_bars(self.bars(&span)), parts: span.collect(), set, is_probe }
+        PartsRequest { parts: span.collect(), set, is_probe }
     }
 
     pub fn split(

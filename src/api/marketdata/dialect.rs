@@ -68,6 +68,10 @@ impl Dialect for MarketDataDialect {
         names_a_second_address.then_some(Rejection::SecondAddress)
     }
 
+    fn balance_path(&self) -> Option<&'static str> {
+        Some("/user/")
+    }
+
     fn has_status_page(&self) -> bool {
         true
     }

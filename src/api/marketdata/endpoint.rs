@@ -274,6 +274,10 @@ impl Resolution {
         }
     }
 
+    pub fn is_weekly_or_longer(self) -> bool {
+        matches!(self.unit, Some('W' | 'M' | 'Y'))
+    }
+
     /// How many calendar days past its first a bar can reach. At 0, days are independent.
     pub fn overhang(self) -> i32 {
         let days = match self.unit {

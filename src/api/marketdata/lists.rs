@@ -41,11 +41,9 @@ impl List {
             (0..slots.len()).filter(|part| slots[*part] == Slot::Missing).collect();
         let symbols =
             parts.iter().map(|part| self.symbols[*part].as_str()).collect::<Vec<_>>().join(",");
-        let estimate = parts.len() as i64;
-        (estimate > 0).then(|| PartsRequest {
+        (!parts.is_empty()).then(|| PartsRequest {
             parts,
             set: vec![("symbols", symbols)],
-            estimate,
             is_probe: false,
         })
     }

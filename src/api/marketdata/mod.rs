@@ -21,6 +21,7 @@ mod lists;
 pub mod parts;
 pub mod period;
 mod plans;
+pub mod price;
 mod purge;
 pub mod quality;
 pub mod query;
@@ -47,11 +48,10 @@ use super::{
     RequestContext,
 };
 use crate::budget::balance::Balance;
-use crate::clock::{Clock, Moment};
+use crate::clock::Moment;
 use crate::config::{ApiSettings, CacheSettings, Lifetimes};
-use crate::observe::failures::RecentFailures;
 use crate::problem::Problem;
-use crate::upstream::{ClientError, Dialect};
+use crate::upstream::{ClientError, Common, Dialect};
 
 pub struct MarketData {
     lifetimes: Lifetimes,
@@ -66,8 +66,7 @@ impl MarketData {
     pub fn new(
         settings: &ApiSettings,
         cache: &CacheSettings,
-        failures: &Arc<RecentFailures>,
-        clock: &Clock,
+        common: &Common,
     ) -> Result<Self, ClientError> {
         Ok(Self {
             lifetimes: cache.lifetimes,
@@ -75,7 +74,7 @@ impl MarketData {
             advertise_zero: settings.upstream.advertise_zero,
             has_replicas: settings.has_replicas,
             learnt: Arc::default(),
-            fallback: Arc::new(Fallback::new(settings, failures, clock)?),
+            fallback: Arc::new(Fallback::new(settings, common)?),
         })
     }
 }
@@ -84,7 +83,7 @@ impl Api for MarketData {
     fn capabilities(&self) -> &'static Capabilities {
         &Capabilities {
             endpoints: &Endpoint::LABELS,
-            balance_path: Some("/user/"),
+
             base_url_variable: Some("MARKETDATA_BASE_URL"),
             no_token_warning: Some(
                 "MARKETDATA_TOKEN is not set, so an app that sends no token of its own gets only the free symbols",

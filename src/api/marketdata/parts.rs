@@ -53,7 +53,7 @@ pub struct PartsRequest {
     pub parts: Vec<usize>,
     /// The parameters that ask for just those.
     pub set: Vec<(&'static str, String)>,
-    pub estimate: i64,
+
     /// It only asks whether doubted parts are really empty.
     pub is_probe: bool,
 }

@@ -123,8 +123,17 @@ impl Query {
         self.key[self.path_at..].trim_end_matches(['?', '&'])
     }
 
+    pub fn path(&self) -> &str {
+        &self.key[self.path_at..self.parameters_at - 1]
+    }
+
     pub fn route(&self) -> Route<'_> {
-        Route::of(&self.key[self.path_at..self.parameters_at - 1])
+        Route::of(self.path())
+    }
+
+    /// As they came, if the request is not understood.
+    pub fn raw_parameters(&self) -> &str {
+        &self.key[self.parameters_at..]
     }
 
     /// Decoded if the request is understood, else as they came.
@@ -186,7 +195,8 @@ pub fn rewrite(target: &str, remove: &[&str], set: &[(&str, String)]) -> String 
     let kept = query.split('&').filter(|pair| {
         let name = form_urlencoded::parse(pair.as_bytes()).next().map(|(name, _)| name);
         name.is_some_and(|name| {
-            !remove.contains(&&*name) && !set.iter().any(|(replaced, _)| *replaced == name)
+            let mut replaced = remove.iter().chain(set.iter().map(|(name, _)| name));
+            !replaced.any(|replaced| replaced.eq_ignore_ascii_case(name.trim()))
         })
     });
     let added = set

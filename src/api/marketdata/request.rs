@@ -11,9 +11,10 @@ use super::freshness::{Freshness, Tolerance};
 use super::handler::MarketHandler;
 use super::hours::Phase;
 use super::parts::Parts;
+use super::price::Price;
 use super::query::Query;
 use super::view::View;
-use super::{MarketData, cost, groups, headers, plans};
+use super::{MarketData, groups, headers, plans};
 use crate::api::{
     Answer, ApiRequest, Entry, Group, Joinable, Origin, Plan, RequestContext, Served,
     StoredResponse, SubRequest,
@@ -118,10 +119,8 @@ impl MarketRequest {
         }
     }
 
-    /// By the price list, or for a chain by what it cost earlier today. `stored` is under its key.
-    pub fn likely_cost(&self, query: &Query, stored: Option<&Entry>, now: Moment) -> Option<i64> {
-        cost::estimate(query, now.new_york().date(), &self.api.calendar)
-            .or_else(|| Some(fetched_today(stored?, now)?.cost.max(1)))
+    pub fn price(&self, query: &Query, now: Moment) -> Price {
+        Price::of(query, now.new_york().date(), &self.api.calendar)
     }
 
     /// A GET that others may join, to be completed with the keys that it fills.
@@ -136,6 +135,8 @@ impl MarketRequest {
                 service: Some(endpoint.label().into()),
                 replay: Replay::Safe,
                 estimate,
+                is_bounded: true,
+                grace: None,
                 is_quick: endpoint.is_stock_price() || endpoint.is_utility(),
                 relay: None,
             },
@@ -215,7 +216,15 @@ impl ApiRequest for MarketRequest {
             // Only the open day of a series is fetched again.
             Some((series, _)) => vec![(series.family().into(), 1)],
             None => {
-                vec![(self.key().into(), self.likely_cost(&self.query, stored, now).unwrap_or(1))]
+                vec![(
+                    self.key().into(),
+                    match self.price(&self.query, now) {
+                        Price::AtMost(credits) => credits,
+                        _ => stored
+                            .and_then(|it| fetched_today(it, now))
+                            .map_or(1, |it| it.cost.max(1)),
+                    },
+                )]
             }
         }
     }

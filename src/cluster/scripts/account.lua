@@ -1,4 +1,5 @@
 -- Leases one replica its part of an account's permits, and swaps ledgers with the others.
+write_even_if_full()
 local prefix, member, account = ARGV[1], ARGV[2], ARGV[3]
 local limit, floor, lease = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
 local holding, asked, wanted = tonumber(ARGV[7]), tonumber(ARGV[8]), tonumber(ARGV[9])
@@ -29,7 +30,7 @@ end
 local granted = math.max(holding, math.min(asked, is_settling and math.min(floor, room) or room))
 redis.call('DEL', leases)
 redis.call('HSET', leases, member, string.format('%d %d %.0f', granted, wanted, now), unpack(kept))
-redis.call('EXPIRE', leases, 86400)
+keep(leases, 86400)
 
 -- A ledger outlives its replica, since what that replica spent is still spent.
 local news, entries = {}, redis.call('HGETALL', ledgers)
@@ -43,6 +44,6 @@ for n = 1, #entries, 2 do
 end
 if ledger ~= '' then
   redis.call('HSET', ledgers, origin, string.format('%016.0f', micros) .. ledger)
-  redis.call('EXPIRE', ledgers, 90000)
+  keep(ledgers, 90000)
 end
 return {granted, others, micros, news}

@@ -1,9 +1,10 @@
 -- Leaves notices for the other replicas, which read the list with each renewal of their leases.
 -- A notice of an invalidation also raises its group's cutoff, below which parts are not served.
-local prefix, time = ARGV[1], redis.call('TIME')
+write_even_if_full()
+local prefix, time = ARGV[2], redis.call('TIME')
 local state, notices, cutoffs = prefix .. 'state', prefix .. 'notices', prefix .. 'cutoffs'
 local now = time[1] * 1000000 + time[2]
-for n = 2, #ARGV, 3 do
+for n = 3, #ARGV, 3 do
   local notice, group, version = ARGV[n], ARGV[n + 1], ARGV[n + 2]
   if group ~= '' and (tonumber(redis.call('ZSCORE', cutoffs, group)) or 0) < tonumber(version) then
     redis.call('ZADD', cutoffs, version, group)
@@ -21,8 +22,8 @@ local function trim(list, kept, field)
 end
 trim(notices, 10000, 'forgotten_notice')
 trim(cutoffs, 100000, 'forgotten_cutoff')
-redis.call('EXPIRE', notices, 86400)
+keep(notices, 86400)
 -- These two must outlive every entry.
-redis.call('EXPIRE', cutoffs, 8 * 86400)
-redis.call('EXPIRE', state, 8 * 86400)
+keep(cutoffs, 8 * 86400)
+keep(state, 8 * 86400)
 return now

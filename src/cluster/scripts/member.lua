@@ -1,4 +1,5 @@
 -- Renews one replica's lease, and tells it who is alive and what they have announced.
+write_even_if_full()
 local prefix, member, session = ARGV[1], ARGV[2], ARGV[3]
 local lease, settling_time, heard_until = tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6]
 local data_prefix, version = ARGV[7], ARGV[8]
@@ -22,11 +23,11 @@ if not is_settling then
     redis.call('HDEL', data_prefix .. 'heard', gone)
   end
 end
-redis.call('EXPIRE', members, 86400)
-redis.call('EXPIRE', state, 86400)
+keep(members, 86400)
+keep(state, 86400)
 
 redis.call('HSET', data_prefix .. 'heard', member, string.format('%s %.0f', heard_until, now))
-redis.call('EXPIRE', data_prefix .. 'heard', 86400)
+keep(data_prefix .. 'heard', 86400)
 
 -- Replicas keep their versions in step, so that their writes are in order even if their clocks differ.
 local data_state = data_prefix .. 'state'
@@ -34,7 +35,12 @@ local latest = redis.call('HGET', data_state, 'version') or '0'
 if tonumber(latest) < tonumber(version) then
   redis.call('HSET', data_state, 'version', version)
 end
-redis.call('EXPIRE', data_state, 8 * 86400)
+keep(data_state, 8 * 86400)
+
+for _, key in ipairs(redis.call('ZRANGEBYSCORE', prefix .. 'deadlines', '-inf', time[1], 'LIMIT', 0, 20)) do
+  redis.call('UNLINK', key)
+  redis.call('ZREM', prefix .. 'deadlines', key)
+end
 
 local notices = redis.call('ZRANGEBYSCORE', data_prefix .. 'notices', '(' .. heard_until, '+inf')
 local has_missed = (tonumber(redis.call('HGET', data_state, 'forgotten_notice')) or 0) > tonumber(heard_until)

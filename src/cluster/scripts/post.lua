@@ -1,7 +1,10 @@
 -- Stores parts of entries and releases claims, in order. A release has no value.
+-- Returns whether Redis is full.
 -- An entry is a hash with a field `VERSION:NAME` for each part. A part replaces an older one of its name.
 local prefix, claimant, MAX_PARTS = ARGV[1], ARGV[2], 32
 local purged = tonumber(redis.call('HGET', prefix .. 'state', 'purged')) or 0
+-- This must be the first write, since no later one is refused.
+local is_full = redis.pcall('SET', prefix .. 'room', 1, 'PX', 1).err ~= nil
 
 local function store(item, version, name, lifetime, value)
   local fields = redis.call('HKEYS', item)
@@ -18,12 +21,15 @@ local function store(item, version, name, lifetime, value)
     end
   end
   replaced = replaced or (#fields >= MAX_PARTS and oldest)
-  local stored = redis.pcall('HSET', item, version .. ':' .. name, value)
-  -- The older part goes even if there was no room for the new one.
   if replaced then
     redis.call('HDEL', item, replaced)
   end
-  if type(stored) == 'number' and redis.call('TTL', item) < tonumber(lifetime) then
+  if is_full then
+    -- Another part may hold an older copy of the same days.
+    return redis.call('UNLINK', item)
+  end
+  redis.call('HSET', item, version .. ':' .. name, value)
+  if redis.call('TTL', item) < tonumber(lifetime) then
     redis.call('EXPIRE', item, lifetime)
   end
 end
@@ -39,3 +45,4 @@ for n = 3, #ARGV, 5 do
     store(prefix .. 'item:' .. key, version, name, lifetime, value)
   end
 end
+return is_full and 1 or 0

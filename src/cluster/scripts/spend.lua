@@ -1,6 +1,7 @@
 -- Changes what one replica has set aside for a consumer, and how much of that is on the wire, unless
 -- it would pass the budget. Each replica has one record, and states its spending as a total, so
 -- nothing is counted twice and a server that lost its data is put right by the next call.
+write_even_if_full()
 local DONE, SPENT, HELD = 0, 1, 2
 local state, key, origin, member, session = ARGV[1] .. 'state', ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 local now, budget, change = tonumber(ARGV[6]), tonumber(ARGV[8]), tonumber(ARGV[9])
@@ -50,5 +51,5 @@ if budget >= 0 and total + held + own.held > budget then
   return total + change > budget and SPENT or HELD
 end
 redis.call('HSET', key, origin, cmsgpack.pack(own))
-redis.call('EXPIRE', key, 90000)
+keep(key, 90000)
 return DONE

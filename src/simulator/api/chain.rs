@@ -176,7 +176,8 @@ impl Filters {
                 && self.in_the_money.is_none_or(|wanted| wanted == (quote.intrinsic > 0))
                 && self.strike.as_ref().is_none_or(|s| s.contains(dollars(quote.contract.strike)))
         });
-        match &self.delta {
+        // The vendor ignores `delta` unless only calls are asked for.
+        match self.delta.as_ref().filter(|_| self.side == Some(Side::Call)) {
             Some(Numbers::List(deltas)) => {
                 let nearest = |delta: &f64| {
                     let gap = |quote: &OptionQuote| (quote.delta.abs() - delta.abs()).abs();
@@ -190,7 +191,8 @@ impl Filters {
         }
         if let Some(count) = self.strike_limit {
             quotes.sort_by_key(|quote| quote.contract.strike.abs_diff(quote.underlying_price));
-            quotes.truncate(count);
+            // It is a count on each side of the money.
+            quotes.truncate(count.saturating_mul(2));
             quotes.sort_by_key(|quote| quote.contract.strike);
         }
         quotes.retain(|q| self.limits.iter().all(|(measure, bounds)| bounds.contains(&measure(q))));

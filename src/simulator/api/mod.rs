@@ -259,7 +259,7 @@ impl<'a> DataRequest<'a> {
     }
 
     fn is_free(&self, symbol: Symbol) -> bool {
-        self.is_anonymous || symbol.as_str() == "AAPL"
+        self.is_anonymous || matches!(symbol.as_str(), "AAPL" | "VIX" | "VFINX")
     }
 
     fn latest_tick(&self, hours: Hours) -> OrRefusal<Tick> {

@@ -52,7 +52,8 @@ pub fn quotes(request: &DataRequest, single: Option<&str>) -> OrRefusal<CellTabl
     let candle_tick = with_candle.then(|| request.latest_tick(Hours::Regular)).transpose()?;
     let extra = |wanted, columns| if wanted { columns } else { &[][..] };
     let columns = [QUOTE, extra(with_range, YEAR_RANGE), extra(with_candle, CANDLE)].concat();
-    let billing = if request.mode == Mode::Cached { Billing::PerCall } else { Billing::PerRow };
+    let billing =
+        if request.mode == Mode::Cached { Billing::PerCall } else { Billing::PerPricedRow };
 
     list(request, &symbols, columns, billing, |stock| {
         let quote = tape.quote(stock)?;

@@ -30,7 +30,16 @@ impl ColumnName {
     }
 
     fn answers_to(&self, name: &str) -> bool {
-        self.key.eq_ignore_ascii_case(name) || self.human.eq_ignore_ascii_case(name)
+        let aliases: &[&str] = match &*self.key {
+            "mid" => &["price", "mark"],
+            "optionSymbol" => &["symbol"],
+            "side" => &["type"],
+            _ => &[],
+        };
+        [&*self.key, &*self.human]
+            .iter()
+            .chain(aliases)
+            .any(|known| known.eq_ignore_ascii_case(name))
     }
 }
 

@@ -21,8 +21,7 @@ use crate::api::marketdata::hours::last_close;
 use crate::budget::consumers::Lane;
 use crate::clock::{Clock, Moment};
 use crate::config::{ApiSettings, Vendor};
-use crate::observe::failures::RecentFailures;
-use crate::upstream::ClientError;
+use crate::upstream::{ClientError, Common};
 
 const CLOSING_AUCTION: Duration = Duration::from_secs(60);
 
@@ -58,19 +57,17 @@ pub struct Offer {
 }
 
 impl Fallback {
-    pub fn new(
-        config: &ApiSettings,
-        failures: &Arc<RecentFailures>,
-        clock: &Clock,
-    ) -> Result<Self, ClientError> {
-        let providers = config.fallback.providers.iter().map(|settings| {
-            Provider::new(settings.clone(), &config.retry, failures.clone(), clock.clone())
-        });
+    pub fn new(config: &ApiSettings, common: &Common) -> Result<Self, ClientError> {
+        let providers = config
+            .fallback
+            .providers
+            .iter()
+            .map(|settings| Provider::new(settings.clone(), &config.retry, common.clone()));
         Ok(Self {
             providers: providers.collect::<Result<_, _>>()?,
             names: moka::sync::Cache::new(REMEMBERED_NAMES),
             name_max_age: config.fallback.name_max_age,
-            clock: clock.clone(),
+            clock: common.clock.clone(),
         })
     }
 

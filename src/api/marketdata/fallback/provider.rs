@@ -18,9 +18,11 @@ use crate::budget::consumers::{Lane, Payer};
 use crate::budget::ledger::Ledger;
 use crate::clock::{Clock, Moment};
 use crate::config::{self, Vendor};
-use crate::observe::failures::{FailureKind, RecentFailures};
+use crate::observe::failures::FailureKind;
 use crate::upstream::in_flight::InFlight;
-use crate::upstream::{Account, Call, ClientError, Fault, Message, Terms, Upstream, Waiters};
+use crate::upstream::{
+    Account, Call, ClientError, Common, Fault, Message, Terms, Upstream, Waiters,
+};
 use crate::wire;
 
 const SERVICE: &str = "quotes";
@@ -63,8 +65,7 @@ impl Provider {
     pub fn new(
         settings: config::ProviderSettings,
         retry: &config::RetrySettings,
-        failures: Arc<RecentFailures>,
-        clock: Clock,
+        common: Common,
     ) -> Result<Arc<Self>, ClientError> {
         let retry = config::RetrySettings { retries_server_errors: true, ..retry.clone() };
         let upstream = Upstream::new(
@@ -72,8 +73,7 @@ impl Provider {
             settings.link.clone(),
             retry,
             Arc::new(StandardDialect),
-            failures,
-            clock.clone(),
+            common.clone(),
         )?;
         let mut account = Account::new(settings.key.clone(), &settings.link, Ledger::default());
         account.companion = settings.secret.clone().map(|secret| (vendors::SECRET_HEADER, secret));
@@ -89,7 +89,7 @@ impl Provider {
             in_flight: InFlight::default(),
             watched: Mutex::default(),
             results: Mutex::default(),
-            clock,
+            clock: common.clock,
         }))
     }
 

@@ -137,7 +137,7 @@ impl SegmentsPlan {
         let is_partial = state.round == 0 && !missing.iter().any(|it| self.is_everything(it));
         Some(Fetch {
             join,
-            start: missing.into_iter().map(|it| self.sub_request(it)).collect(),
+            start: missing.into_iter().map(|it| self.sub_request(it, state.now)).collect(),
             is_partial,
         })
     }
@@ -154,7 +154,7 @@ impl SegmentsPlan {
         missing.parts.len() == self.parts.places.len() && !missing.is_probe
     }
 
-    fn sub_request(&self, missing: PartsRequest) -> SubRequest {
+    fn sub_request(&self, missing: PartsRequest, now: Moment) -> SubRequest {
         let (request, parts) = (&self.request, &self.parts);
         let is_whole = self.is_everything(&missing) && self.view.is_plain();
         let target = if is_whole {
@@ -162,8 +162,8 @@ impl SegmentsPlan {
         } else {
             rewrite(&request.target(), parts.replaced(), &missing.set)
         };
-        let (mut keys, days, estimate) =
-            (parts.keys_of(&missing), parts.days_of(&missing), missing.estimate);
+        let (mut keys, days) = (parts.keys_of(&missing), parts.days_of(&missing));
+        let estimate = request.price(&request.parse_target(&target), now).upper_bound();
         // A response that cannot be split is stored whole.
         keys.extend(is_whole.then(|| request.key().into()));
         let handler = MarketHandler {

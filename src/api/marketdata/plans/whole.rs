@@ -1,12 +1,14 @@
 //! Fetches one whole response: the caller's own request, or the same with all of its columns.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::subset::{Source, index_key};
 use crate::api::marketdata::assemble::{empty_csv, is_common_failure, shape_of};
 use crate::api::marketdata::class::DataClass;
 use crate::api::marketdata::endpoint::Endpoint;
 use crate::api::marketdata::handler::MarketHandler;
+use crate::api::marketdata::price::{Price, has_fixed_contracts};
 use crate::api::marketdata::query::{Query, rewrite};
 use crate::api::marketdata::request::{MarketRequest, fetched_today};
 use crate::api::marketdata::shape::Shape;
@@ -15,6 +17,7 @@ use crate::api::marketdata::view::{self, View};
 use crate::api::{
     Answer, ApiRequest, Decision, Keep, Lookup, Origin, Plan, PlanState, Step, SubRequest,
 };
+use crate::budget::CHEAP;
 use crate::clock::Moment;
 use crate::upstream::Replay;
 
@@ -81,7 +84,7 @@ impl Plan for WholePlan {
         }
         if self.is_shared() {
             let stored = match self.purpose {
-                Purpose::Pricing { .. } => {
+                Purpose::Pricing { .. } if has_fixed_contracts(&self.query) => {
                     found.entry.as_ref().and_then(|entry| fetched_today(entry, now))
                 }
                 _ => found.response().filter(|it| request.accepts_response(it, state.arrived, now)),
@@ -96,10 +99,7 @@ impl Plan for WholePlan {
                 return Step::join(fetch.id);
             }
         }
-        match self.price.or_else(|| request.likely_cost(&self.query, found.entry.as_ref(), now)) {
-            None if request.context.caller.needs_price => Step::replan(Box::new(self.pricing(now))),
-            price => Step::start(self.sub_request(price, now)),
-        }
+        self.send(state)
     }
 }
 
@@ -128,18 +128,39 @@ impl WholePlan {
         self.request.is_cacheable() || matches!(self.purpose, Purpose::Pricing { .. })
     }
 
+    /// Sends the request at a price that the guards can rely on.
+    fn send(&self, state: &PlanState) -> Step {
+        let (request, now) = (&self.request, state.now);
+        let earlier = state.found[0]
+            .entry
+            .as_ref()
+            .and_then(|entry| fetched_today(entry, now))
+            .filter(|_| self.query.understood)
+            .map(|it| it.cost.max(1));
+        let counted = self.price.or(earlier.filter(|_| has_fixed_contracts(&self.query)));
+        let (estimate, is_bounded) =
+            match (request.price(&self.query, now), counted, state.allowance) {
+                (Price::ByContract(_), Some(contracts), _) => (contracts, true),
+                (Price::AtMost(credits), ..) => (credits, true),
+                (Price::ByContract(most), _, None) => (earlier.unwrap_or(1), most <= CHEAP),
+                (Price::Unknown, _, None) => (1, true),
+                // Counting costs a credit, so it is done only if the upper bound would be refused.
+                (Price::ByContract(most), _, Some(allowed)) if most > allowed => {
+                    return Step::replan(Box::new(self.pricing(now)));
+                }
+                (price, ..) => (price.upper_bound(), true),
+            };
+        Step::start(self.sub_request(estimate, is_bounded, now))
+    }
+
     fn pricing(&self, now: Moment) -> Self {
         let only_symbols = [("columns", "optionSymbol".to_owned()), ("format", "json".to_owned())];
         let target = rewrite(&self.target, &["headers", "human"], &only_symbols);
         let purpose = Purpose::Pricing { chain: Box::new(self.clone()) };
-        Self {
-            price: Some(1),
-            ..Self::new(&self.request, purpose, self.request.parse_target(&target), target, now)
-        }
+        Self::new(&self.request, purpose, self.request.parse_target(&target), target, now)
     }
 
-    /// `price` is `None` for a chain of unknown size.
-    fn sub_request(&self, price: Option<i64>, now: Moment) -> SubRequest {
+    fn sub_request(&self, estimate: i64, is_bounded: bool, now: Moment) -> SubRequest {
         let (request, context) = (&self.request, &self.request.context);
         let handler = MarketHandler {
             api: request.api.clone(),
@@ -148,8 +169,10 @@ impl WholePlan {
             is_refresh: context.is_refresh(),
             split: None,
         };
-        let mut sub_request = request.sub_request(self.target.clone(), price.unwrap_or(1), handler);
+        let mut sub_request = request.sub_request(self.target.clone(), estimate, handler);
+        sub_request.terms.is_bounded = is_bounded;
         if !self.is_shared() {
+            sub_request.terms.grace = Some(Duration::ZERO);
             sub_request.terms.replay =
                 if context.method.is_safe() { Replay::Safe } else { Replay::OnlyIfRefused };
             return SubRequest {
@@ -168,7 +191,7 @@ impl WholePlan {
         let index = index_key(&self.query, now).filter(|_| has_all_columns);
         SubRequest {
             keys: self.key.to_vec(),
-            is_expensive: sub_request.is_expensive || price.is_none(),
+            is_expensive: sub_request.is_expensive || !is_bounded,
             index_to_update: index
                 .map(|index| (index, if lasts { Keep::OnDisk } else { Keep::InRedis })),
             ..sub_request
@@ -183,7 +206,7 @@ impl WholePlan {
             }
             Purpose::Pricing { chain } => {
                 let price = match answer.response.rows {
-                    Some(contracts) => contracts as i64,
+                    Some(contracts) => (contracts as i64).max(1),
                     // The request itself will get the same refusal, free and in its own format.
                     None if matches!(answer.response.status.as_u16(), 400 | 404) => 1,
                     // Nothing is fetched at an unknown price.
