@@ -2,8 +2,8 @@
 //!
 //! Work reserves its bytes before it starts, and waits its turn if there are none. The budget is
 //! divided into pools so that this cannot deadlock: a holder of an upload may wait for the small
-//! pool, a holder of the small pool may wait for the large one, and a holder of the large pool waits
-//! for no memory.
+//! pool, a holder of the small pool may wait for the large one, a holder of either may wait for the
+//! assembly pool, and a holder of that waits for no memory.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -17,13 +17,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub const UNCOUNTED: usize = 16 * KIB;
 /// What an upstream call reserves before it is sent.
 const PER_CALL: usize = 64 * KIB;
-const LARGEST_SMALL: usize = 1024 * KIB;
+pub const LARGEST_SMALL: usize = 1024 * KIB;
 const KIB: usize = 1024;
 
 pub struct BodyMemory {
     uploads: MemoryPool,
     small: MemoryPool,
     large: MemoryPool,
+    assembly: MemoryPool,
+
     /// The parts of the budget that the disk's queue and Redis's outbox keep to by themselves.
     pub for_disk: usize,
     pub for_redis: usize,
@@ -46,6 +48,7 @@ pub struct Lease(Mutex<LeasedPermits>);
 struct LeasedPermits {
     small: Option<OwnedSemaphorePermit>,
     large: Option<OwnedSemaphorePermit>,
+    assembly: Option<OwnedSemaphorePermit>,
     /// More than the permits count if the job is larger than its pool, and so runs alone.
     bytes: usize,
 }
@@ -63,7 +66,8 @@ impl BodyMemory {
         Arc::new(Self {
             uploads: MemoryPool::new(sixteenth),
             small: MemoryPool::new(4 * sixteenth),
-            large: MemoryPool::new(8 * sixteenth),
+            large: MemoryPool::new(6 * sixteenth),
+            assembly: MemoryPool::new(2 * sixteenth),
             for_disk: 2 * sixteenth,
             for_redis: sixteenth,
             sending: Arc::default(),
@@ -77,7 +81,7 @@ impl BodyMemory {
     }
 
     pub fn in_use(&self) -> usize {
-        [&self.uploads, &self.small, &self.large]
+        [&self.uploads, &self.small, &self.large, &self.assembly]
             .iter()
             .map(|pool| (pool.size - pool.permits.available_permits()) * KIB)
             .sum()
@@ -103,8 +107,15 @@ impl BodyMemory {
         Some(Lease::of(small, large, bytes))
     }
 
+    /// For a caller that keeps the lease on its parts while it waits, unless that is one of these.
+    pub async fn reserve_assembly(&self, bytes: usize) -> Lease {
+        let assembly = self.take(&self.assembly, bytes).await;
+        Lease(Mutex::new(LeasedPermits { assembly, bytes, ..Default::default() }))
+    }
+
+    /// Waiting here is no shortage: no reader holds this pool, so cutting one off would not help.
     pub async fn reserve_upload(&self, bytes: usize) -> Lease {
-        let permit = if bytes <= UNCOUNTED { None } else { self.take(&self.uploads, bytes).await };
+        let permit = if bytes <= UNCOUNTED { None } else { self.uploads.take(bytes).await };
         Lease::of(permit, None, bytes)
     }
 
@@ -144,7 +155,7 @@ impl BodyMemory {
         if !self.try_grow(lease, bytes) && lease.0.lock().large.is_none() {
             let bytes = bytes.max(at_most);
             let large = self.take(&self.large, bytes).await;
-            *lease.0.lock() = LeasedPermits { small: None, large, bytes };
+            *lease.0.lock() = LeasedPermits { large, bytes, ..Default::default() };
         }
     }
 
@@ -175,7 +186,7 @@ impl BodyMemory {
         }
         self.waiting.fetch_add(1, Relaxed);
         let _counted = WaitingCount(&self.waiting);
-        pool.permits.clone().acquire_many_owned(pool.permits_for(bytes)).await.ok()
+        pool.take(bytes).await
     }
 }
 
@@ -186,6 +197,10 @@ impl MemoryPool {
 
     fn permits_for(&self, bytes: usize) -> u32 {
         u32::try_from(bytes.div_ceil(KIB).min(self.size)).unwrap_or(u32::MAX)
+    }
+
+    async fn take(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        self.permits.clone().acquire_many_owned(self.permits_for(bytes)).await.ok()
     }
 
     fn try_take(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
@@ -199,18 +214,22 @@ impl Lease {
         large: Option<OwnedSemaphorePermit>,
         bytes: usize,
     ) -> Self {
-        Self(Mutex::new(LeasedPermits { small, large, bytes }))
+        Self(Mutex::new(LeasedPermits { small, large, assembly: None, bytes }))
     }
 
     pub fn bytes(&self) -> usize {
         self.0.lock().bytes
     }
 
+    pub fn is_for_assembly(&self) -> bool {
+        self.0.lock().assembly.is_some()
+    }
+
     pub fn shrink_to(&self, bytes: usize) {
         let held = &mut *self.0.lock();
         held.bytes = held.bytes.min(bytes);
         let kept = if held.bytes <= UNCOUNTED { 0 } else { held.bytes.div_ceil(KIB) };
-        for permit in [&mut held.small, &mut held.large].into_iter().flatten() {
+        for permit in [&mut held.small, &mut held.large, &mut held.assembly].into_iter().flatten() {
             drop(permit.split(permit.num_permits().saturating_sub(kept)));
         }
     }
@@ -255,7 +274,7 @@ mod tests {
         let huge = memory.reserve(100 * MIB).await;
         assert!(memory.try_reserve(2 * MIB).is_none() && memory.try_reserve(MIB).is_some());
         assert!(memory.reserve_call(true).now_or_never().is_none() && !memory.is_short());
-        huge.shrink_to(6 * MIB);
+        huge.shrink_to(4 * MIB);
         assert!(memory.try_reserve(2 * MIB).is_some());
     }
 

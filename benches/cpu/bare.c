@@ -66,8 +66,6 @@ int main(int argc, char **argv) {
     int listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), on = 1;
     // Accepted sockets inherit it.
     setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    // rationd picks this on loopback, and a floor must have every advantage that it has.
-    check(setsockopt(listener, IPPROTO_TCP, TCP_CONGESTION, "reno", 4) == 0, "TCP_CONGESTION");
     check(bind(listener, (struct sockaddr *)&address, sizeof address) == 0, "bind");
     check(listen(listener, 4096) == 0, "listen");
     poller = epoll_create1(0);

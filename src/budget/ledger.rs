@@ -307,6 +307,8 @@ impl Ledger {
             .filter(|it| !receipt.reported.is_empty() && it.reading().is_some());
         if let Some(balance) = balance {
             self.resume_previous_if(|previous| previous.window == balance.window);
+            // The upstream has confirmed that it ended, whatever our clock does later.
+            self.previous.take_if(|previous| previous.window < balance.window);
         } else if receipt.reported.is_empty() && receipt.is_success && ticket.was_empty {
             // Some APIs report their budget only when they refuse.
             for (place, _) in &ticket.drawn {

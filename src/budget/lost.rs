@@ -5,6 +5,7 @@
 //! else that spent meanwhile makes it look more expensive, never cheaper.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use super::CHEAP;
 use super::balance::Balance;
@@ -21,6 +22,9 @@ pub struct CallLog {
     sent: u64,
     /// The calls on the wire, and the lost ones.
     calls: Vec<SentCall>,
+    /// The window, and its balance when no call was open, less every known cost since. Unlike a
+    /// call's own expectation, it allows for the calls that were already on the wire.
+    baseline: Option<(i64, i64)>,
 }
 
 #[derive(Clone, Debug)]
@@ -29,7 +33,8 @@ struct SentCall {
     /// The window, and what would be left in it had this call cost nothing.
     expected: Option<(i64, i64)>,
     was_alone: bool,
-    lost: Option<(u64, LostCall)>,
+    sent: Instant,
+    lost: Option<LostCall>,
 }
 
 #[derive(Clone, Debug)]
@@ -38,6 +43,8 @@ pub struct LostCall {
     pub estimate: i64,
     /// False if it may have cost more than its estimate.
     pub is_bounded: bool,
+    /// The upstream may be working on it until then, so an earlier balance shows nothing.
+    pub check_after: Instant,
     pub tally: Arc<Tally>,
     pub bill: Bill,
 }
@@ -47,14 +54,23 @@ impl CallLog {
     pub fn begin(&mut self, balance: Option<&Balance>) -> u64 {
         let expected = balance.and_then(Balance::reading).map(|it| (it.window, it.remaining));
         let was_alone = self.calls.is_empty();
+        if was_alone {
+            self.baseline = expected;
+        }
         self.sent += 1;
-        self.calls.push(SentCall { number: self.sent, expected, was_alone, lost: None });
+        self.calls.push(SentCall {
+            number: self.sent,
+            expected,
+            was_alone,
+            sent: Instant::now(),
+            lost: None,
+        });
         self.sent
     }
 
     pub fn lose(&mut self, number: u64, lost: LostCall) {
         if let Some(call) = self.calls.iter_mut().find(|call| call.number == number) {
-            call.lost = Some((self.sent, lost));
+            call.lost = Some(lost);
         }
         if self.calls.iter().filter(|call| call.lost.is_some()).count() > MAX_LOST
             && let Some(oldest) = self.calls.iter().position(|call| call.lost.is_some())
@@ -71,16 +87,18 @@ impl CallLog {
         cost: i64,
         balance: Option<&Balance>,
     ) -> Vec<(Arc<str>, i64)> {
-        self.calls.retain(|call| call.number != number);
+        let place = self.calls.iter().position(|call| call.number == number);
+        let asked = place.map(|place| self.calls.remove(place).sent);
         let earlier = self.calls.iter_mut().filter(|call| call.number < number);
         earlier
             .filter_map(|call| call.expected.as_mut())
+            .chain(&mut self.baseline)
             .for_each(|(_, remaining)| *remaining -= cost);
         let (Some(balance), mut corrections) = (balance, Vec::new()) else { return Vec::new() };
         let (is_quiet, is_only_one) =
             (self.calls.iter().all(|call| call.lost.is_some()), self.calls.len() == 1);
         self.calls.retain(|call| {
-            let Some((_, lost)) = call.lost.as_ref().filter(|(lost_at, _)| *lost_at < number)
+            let Some(lost) = call.lost.as_ref().filter(|lost| asked >= Some(lost.check_after))
             else {
                 return true;
             };
@@ -88,6 +106,8 @@ impl CallLog {
             else {
                 return false;
             };
+            let baseline = self.baseline.filter(|(window, _)| *window == balance.window);
+            let expected = baseline.map_or(expected, |(_, remaining)| remaining.min(expected));
             let shortfall = (expected - balance.remaining).max(0);
             // The calls still on the wire may account for it.
             if shortfall > CHEAP && !is_quiet {
@@ -107,7 +127,7 @@ impl CallLog {
     /// What `consumer`'s lost calls count for until they are checked.
     pub fn unchecked(&self, consumer: &str) -> i64 {
         let lost = self.calls.iter().filter_map(|call| call.lost.as_ref());
-        lost.filter(|(_, lost)| *lost.consumer == *consumer).map(|(_, lost)| lost.estimate).sum()
+        lost.filter(|lost| *lost.consumer == *consumer).map(|lost| lost.estimate).sum()
     }
 
     /// Their window is over.

@@ -75,7 +75,17 @@ pub fn probe_if_stuck(transaction: &Transaction) {
     let has_lost_calls = consumer.rules.budget.is_some()
         && account.with_ledger(|ledger| ledger.unchecked_by(consumer.name())) > 0;
     let is_empty = account.balance(transaction.now()).is_some_and(|balance| balance.remaining <= 0);
-    if (has_lost_calls && account.is_due_a_check(LOST_CALL_CHECK))
+    // By the wall clock, which also counts the time that the machine slept.
+    let is_overdue = is_empty
+        && account.with_ledger(|ledger| {
+            let is_due = ledger.is_probe_due(transaction.now());
+            if is_due {
+                ledger.note_probe(transaction.now());
+            }
+            is_due
+        });
+    if is_overdue
+        || (has_lost_calls && account.is_due_a_check(LOST_CALL_CHECK))
         || (is_empty && account.is_due_a_check(TOP_UP_CHECK))
     {
         let (upstream, account) = (transaction.backend.upstream.clone(), account.clone());

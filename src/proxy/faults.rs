@@ -7,7 +7,7 @@ use http::StatusCode;
 use crate::budget::ledger::Closed;
 use crate::clock::Moment;
 use crate::problem::Problem;
-use crate::upstream::{Blame, Fault};
+use crate::upstream::Fault;
 
 impl Problem {
     pub fn of_fault(fault: &Fault, consumer: &str, now: Moment) -> Self {
@@ -19,7 +19,7 @@ impl Problem {
             )
         };
         match fault {
-            Fault::Network { error, blame: Blame::Local, .. } => Self::outage(
+            Fault::Network { error: error @ "connection_limit_reached", .. } => Self::outage(
                 StatusCode::SERVICE_UNAVAILABLE,
                 error,
                 format!(

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::backend::{Backend, Settings, SharedFetch};
 use crate::api::{Answer, ApiRequest, Fetched, Origin, Received, RequestContext, SubRequest};
-use crate::body_memory::Lease;
+use crate::body_memory::{Lease, UNCOUNTED};
 use crate::budget::guard;
 use crate::clock::Moment;
 use crate::cluster::RemoteFetch;
@@ -152,13 +152,17 @@ impl Transaction {
 
     /// Makes sure that the request holds this much body memory, in place of what it held before.
     pub(super) async fn reserve_memory(&self, bytes: usize) -> Arc<Lease> {
-        if let Some(held) = self.progress.lock().memory.clone().filter(|held| held.bytes() >= bytes)
-        {
-            return held;
+        let held = self.progress.lock().memory.clone();
+        if let Some(held) = held.as_ref().filter(|held| held.bytes() >= bytes) {
+            return held.clone();
         }
+        let holds_parts =
+            held.is_some_and(|held| held.bytes() > UNCOUNTED && !held.is_for_assembly());
         let memory = &self.backend.memory;
         let lease = Arc::new(match memory.try_reserve(bytes) {
             Some(lease) => lease,
+            // The parts stay in memory during the wait, so they must stay counted.
+            None if holds_parts => memory.reserve_assembly(bytes).await,
             None => {
                 // Waiting while holding memory could deadlock.
                 self.hold_memory(None);

@@ -30,6 +30,7 @@ use self::activity::Activity;
 pub use self::listener::bind;
 use self::target::Target;
 use crate::api::{Caller, Credentials, Directives, RequestContext};
+use crate::body_memory::LARGEST_SMALL;
 use crate::config::Link;
 use crate::idle_timeout::IdleTimeoutBody;
 use crate::problem::Problem;
@@ -279,15 +280,24 @@ impl Connection {
         answer: impl FnOnce(Arc<Server>) -> F + Send + 'static,
     ) -> Answering {
         let (server, busy) = (self.server.clone(), self.activity.begin_request());
+        let activity = self.activity.clone();
         Either::Right(Box::pin(async move {
             let response = answer(server.clone())
                 .await
                 .unwrap_or_else(|problem| server.proxy.root().refuse(problem).map(whole));
             // A connection is busy for as long as its response is still being made.
             let response = response.map(|body| match body {
-                Body::Right(stream) => Body::Right(axum::body::Body::new(
-                    IdleTimeoutBody::new(stream, Duration::MAX).at_end(move || drop(busy)),
-                )),
+                Body::Right(stream) => {
+                    // Only the collected start of a stream can be this large, and only it holds body memory.
+                    let stream = stream.map_frame(move |frame| {
+                        let bytes = frame.data_ref().map_or(0, Bytes::len);
+                        activity.note_body(if bytes > LARGEST_SMALL { bytes } else { 0 });
+                        frame
+                    });
+                    Body::Right(axum::body::Body::new(
+                        IdleTimeoutBody::new(stream, Duration::MAX).at_end(move || drop(busy)),
+                    ))
+                }
                 whole => {
                     busy.note_body(whole.size_hint().lower() as usize);
                     whole

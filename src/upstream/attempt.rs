@@ -156,6 +156,10 @@ async fn exchange(
         );
     }
     // The start of a stream keeps its memory until it has been sent.
+    if rest.is_some() {
+        lease.shrink_to(body.len());
+    }
+
     let lease = Arc::new(lease);
     let start = rest
         .as_ref()
@@ -222,7 +226,8 @@ fn settle(
         consumer: &call.payer.lane.name,
         cost,
         is_success: head.as_ref().is_ok_and(|head| head.status().is_success()),
-        lost: (can_be_checked && call.terms.estimate > 0).then(|| call.lose()),
+        lost: (can_be_checked && call.terms.estimate > 0)
+            .then(|| call.lose(upstream.retry.backoff)),
     };
     call.account.settle(ticket, &receipt, now);
     call.bill(cost);

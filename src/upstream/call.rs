@@ -203,8 +203,9 @@ impl Call {
         self.has_been_sent.store(was_sent_before, Relaxed);
     }
 
-    pub(super) fn lose(&self) -> LostCall {
+    pub(super) fn lose(&self, grace: Duration) -> LostCall {
         LostCall {
+            check_after: std::time::Instant::now() + grace,
             consumer: self.payer.lane.name.clone(),
             estimate: self.terms.estimate,
             is_bounded: self.terms.is_bounded,

@@ -35,6 +35,7 @@ async fn the_tenth_failure_opens_it_for_that_service_alone() {
         // The first hang-up is on a pooled connection, which may have died by itself.
         let uncounted = u64::from(fault == ScriptedFault::Disconnect);
         if uncounted > 0 {
+            world.fail_always("/status/", ScriptedFault::Disconnect);
             world.fail(1, ScriptedFault::Disconnect);
             assert!(gets_through(&world, &daemon).await);
         }

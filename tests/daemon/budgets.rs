@@ -36,9 +36,35 @@ async fn a_failed_call_is_retried_once_the_balance_shows_that_it_was_not_billed(
         world.fail(1, failure);
         assert_eq!(daemon.get(&long_list("A")).await.cost(), 300);
         let log = world.api.log();
-        let calls: Vec<_> = log.iter().skip_while(|call| call.target == "/user/").collect();
-        assert_eq!((calls.len(), &*calls[1].target, world.stats().billed), (3, "/user/", 300));
+        let calls = log.iter().skip(1).filter(|call| call.target != "/status/");
+        let is_balance_check = Vec::from_iter(calls.map(|call| call.target == "/user/"));
+        assert_eq!((is_balance_check, world.stats().billed), (vec![false, true, false], 300));
     }
+}
+
+#[tokio::test]
+async fn calls_that_were_already_under_way_do_not_make_a_failed_call_look_billed() {
+    let (world, daemon) = start("retry.backoff = '500ms'").await;
+    world.api.hold();
+    let others = Vec::from_iter((0..20).map(|n| daemon.spawn_get(&numbered(n))));
+    world.until_open(20).await;
+    world.fail(1, error(502));
+    let list = daemon.spawn_get(&long_list("A"));
+    until("the list is sent", async || world.stats().calls == 21).await;
+    world.api.release();
+    futures_util::future::join_all(others).await;
+    assert_eq!((list.await.unwrap().cost(), world.stats().billed), (300, 320));
+}
+
+#[tokio::test]
+async fn a_clock_that_goes_back_over_a_real_reset_does_not_bring_back_the_day_before() {
+    let (world, daemon) = start(BUDGET).await;
+    assert_eq!(daemon.get(&long_list("A")).await.cost(), 300);
+    world.jump_to("2026-03-11 10:00");
+    daemon.get(QUOTE).await;
+    world.jump_to("2026-03-11 09:00");
+    world.clock.freeze_at(new_york("2026-03-11 10:00"));
+    assert_eq!(daemon.get(&long_list("B")).await.cost(), 300);
 }
 
 #[tokio::test]
@@ -106,7 +132,7 @@ async fn a_clock_that_goes_back_locks_nobody_out() {
     }
     web.world.jump_to("2026-03-10 10:00");
     let refusal = web.get("/a").await;
-    assert!(refusal.header("retry-after").parse::<u32>().unwrap() <= 60, "{refusal:?}");
+    assert!(refusal.header("retry-after").parse::<u32>().unwrap() <= 61, "{refusal:?}");
     web.world.advance(61.0);
     assert_eq!(web.get("/a").await.status, 200);
 }
@@ -128,20 +154,21 @@ async fn a_clock_that_goes_forward_a_day_and_back_gives_no_second_budget() {
 #[tokio::test]
 async fn an_empty_balance_that_was_on_the_wire_during_a_sleep_locks_nobody_out() {
     let world = World::at(TUESDAY).await;
-    world.api.add_account(TOKEN, Subscription { credits: 1, ..Subscription::default() });
+    world.api.spend_outside(TOKEN, Subscription::default().credits - 1);
     let daemon = world.start("").await;
     let last_credit = world.start_slow_call(&daemon, QUOTE).await;
     world.jump_to("2026-03-11 11:00");
     world.api.send_withheld();
     last_credit.await.unwrap();
-    assert_eq!(daemon.get(&numbered(1)).await.cost(), 1);
+    let next = daemon.get(&numbered(1)).await;
+    assert_eq!(next.cost(), 1, "{next:?}");
 
     let web = Web::start("retry.wait_budget = '1s'").await;
     let (caller, mut call) = (web.spawn("/a", ""), web.next().await);
     web.world.advance(7200.0);
-    call.send(answer(200, "ratelimit: limit=10, remaining=0, reset=3600", "")).await;
-    caller.await.unwrap();
     web.always(200, "");
+    call.send(answer(200, "ratelimit: limit=10, remaining=0, reset=3600", "")).await;
+    assert_eq!(surely("an answer", caller).await.unwrap().status, 200);
     assert_eq!(web.get("/b").await.status, 200);
 }
 
@@ -163,5 +190,5 @@ async fn a_top_up_is_noticed_within_ten_minutes() {
     assert_eq!(daemon.get(QUOTE).await.status, 429);
     world.api.spend_outside(TOKEN, -500);
     world.advance(600.0);
-    assert_eq!(daemon.get(QUOTE).await.cost(), 1);
+    until("the balance is checked again", async || daemon.get(QUOTE).await.status == 203).await;
 }

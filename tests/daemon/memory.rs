@@ -77,6 +77,19 @@ async fn huge_answers_that_arrive_together_stay_within_the_bound() {
 }
 
 #[tokio::test]
+async fn slow_readers_of_streams_do_not_keep_the_memory_that_others_wait_for() {
+    let web = Web::start(&format!("{SETTINGS}server.send_timeout = '10m'")).await;
+    web.script(|seen| match &*seen.target {
+        "/whole" => answer(200, FRESH, vec![b'x'; 7_000_000]),
+        _ => [head(200, FRESH), vec![b'x'; 20_000_000]].concat(),
+    });
+    let open = async |n| web.daemon.open_get(&format!("/endless/{n}")).await;
+    let mut readers = join_all((0..20).map(open)).await;
+    until_answers_begin(&mut readers, 20).await;
+    assert_eq!(web.get("/whole").await.body.len(), 7_000_000);
+}
+
+#[tokio::test]
 async fn filters_of_a_large_chain_do_not_evict_it() {
     let chain = "/v1/options/chain/SPY/?expiration=all";
     let (world, daemon) = start_at(SATURDAY, "").await;

@@ -20,6 +20,7 @@ async fn a_cap_refuses_every_spelling_of_an_expensive_request() {
     let fifty = symbols(50);
     for target in [
         "options/chain/SPY/?columns=optionSymbol,price".to_owned(),
+        "options/chain/VIX/".to_owned(),
         format!("stocks/prices/?symbols={fifty}&mode=cached"),
         format!("stocks/bulkcandles/D/?symbols={fifty}&mode=cached"),
         "stocks/candles/1/SPY/?from=2026-02-01&to=2026-02-28&extended=True".to_owned(),

@@ -1,7 +1,8 @@
 //! The daemon recovers from its own troubles, and one caller's load locks nobody out.
 
 use futures_util::future::join_all;
-use tokio::io::AsyncWriteExt;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::io::{AsyncWriteExt, BufReader};
 
 use crate::cluster_rig::{Redis, replicas, until_settled};
 use crate::rig::*;
@@ -47,21 +48,23 @@ async fn dead_pooled_connections_are_not_the_upstreams_failure() {
 #[tokio::test]
 async fn running_out_of_descriptors_does_not_open_the_breaker() {
     let world = World::at(TUESDAY).await;
-    let daemon =
-        Daemon::launch(under_limits(&world.command(&world.dir(), QUICK), "ulimit -n 100")).await;
-    let mut callers = join_all((0..120).map(|_| daemon.open(""))).await;
-    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count();
-    until("they are used up", async || descriptors() == 100).await;
-    for (n, caller) in callers.iter_mut().take(40).enumerate() {
+    let command = under_limits(&world.command(&world.dir(), QUICK), "ulimit -n 80");
+    let daemon = Daemon::launch(command).await;
+    // There is room for 40 callers, but not for an upstream connection for each.
+    world.api.hold();
+    let mut callers = join_all((0..38).map(|_| daemon.open(""))).await;
+    for (n, caller) in callers.iter_mut().enumerate() {
         let request = format!("GET {} HTTP/1.1\r\nHost: localhost\r\n\r\n", numbered(n));
         caller.write_all(request.as_bytes()).await.unwrap();
     }
-    let mut answers = Vec::new();
-    for caller in &mut callers[..40] {
-        answers.push(read_past(&mut tokio::io::BufReader::new(caller), "}").await);
+    let answers = callers.iter_mut().map(async |it| read_past(&mut BufReader::new(it), "}").await);
+    for answer in FuturesUnordered::from_iter(answers).take(5).collect::<Vec<_>>().await {
+        assert!(answer.contains("was not sent") && answer.contains("open files"), "{answer}");
     }
-    assert!(answers.iter().any(|answer| answer.contains("open files")), "{}", answers[39]);
+    world.api.release();
     drop(callers);
+    until("there is room again", async || daemon.request("GET", "/healthz").send().await.is_ok())
+        .await;
     assert_eq!(daemon.get(QUOTE).await.status, 203);
     assert_eq!(daemon.metric("breaker_open{").await, 0.0);
 }
@@ -91,17 +94,22 @@ async fn a_call_that_nobody_waits_for_and_that_cannot_be_cached_is_cancelled() {
 
 #[tokio::test]
 async fn a_timeout_says_truly_whether_the_call_was_sent() {
-    let web = Web::start("upstream.max_concurrent = 1\nserver.request_timeout = '2s'").await;
-    let (sent, _call) = (web.spawn("/sent", ""), web.next().await);
-    let (queued, sent) = (web.get("/queued").await, sent.await.unwrap());
-    assert!(queued.text().contains("not sent"), "{queued:?}");
-    assert!(sent.status == 504 && !sent.text().contains("not sent"), "{sent:?}");
+    let web = Web::start(
+        "upstream.max_concurrent = 1\nretry.wait_budget = '1s'\nserver.request_timeout = '1s'",
+    )
+    .await;
+    let (_sent, _call) = (web.spawn("/sent", ""), web.next().await);
+    web.get("/queued").await.assert_ours(504, "no call was sent");
+
+    let (world, daemon) = start("retry.wait_budget = '1s'\nserver.request_timeout = '1s'").await;
+    world.api.hold();
+    daemon.get(QUOTE).await.assert_ours(504, "a call already sent");
 }
 
 #[tokio::test]
 async fn coordination_outlives_cached_data_in_a_full_redis() {
     for (policy, warnings) in [("noeviction", 1), ("volatile-lru", 0)] {
-        let options = ["--maxmemory", "3mb", "--maxmemory-policy", policy];
+        let options = ["--port", "PORT", "--maxmemory", "3mb", "--maxmemory-policy", policy];
         let redis = Redis::start(tempfile::TempDir::new().unwrap(), &options).await;
         let world = World::at(TUESDAY).await;
         let daemons = replicas(&world, 2, &redis.setting()).await;
@@ -124,7 +132,7 @@ async fn coordination_outlives_cached_data_in_a_full_redis() {
             info.contains(sign) && (warnings == 1 || !info.contains("evicted_keys:0"))
         })
         .await;
-        redis.until_polled().await;
+        daemons[1].purge(serde_json::json!({"symbol": "QQQ"})).await;
         until_settled(&daemons, 50).await;
         assert!(lasting_keys().await > 0);
         assert_eq!(daemons[0].log().matches("Redis is full").count(), warnings, "{policy}");

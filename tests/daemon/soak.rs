@@ -37,6 +37,7 @@ struct Stage {
     /// Every time that the clock has shown.
     moments: RwLock<Vec<Moment>>,
     is_over: AtomicBool,
+    disk_is_full: AtomicBool,
     checked: AtomicU64,
     errors: AtomicU64,
 }
@@ -56,7 +57,7 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
     world.api.tune(|tuning| (tuning.latency, tuning.strikes) = (Duration::from_millis(30), 10));
     world.api.add_account(LIMITED_TOKEN, Subscription::default());
     let router = Router::before(&world.api_url).await;
-    let mut daemon = launch(&world, &router, true).await;
+    let mut daemon = launch(&world, &router, false).await;
     let (address, moments) =
         (RwLock::new(daemon.address().to_owned()), RwLock::new(vec![world.clock.now()]));
     let stage = Arc::new(Stage {
@@ -65,6 +66,7 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
         address,
         moments,
         is_over: false.into(),
+        disk_is_full: false.into(),
         checked: 0.into(),
         errors: 0.into(),
     });
@@ -85,7 +87,8 @@ async fn nothing_goes_wrong_or_leaks_under_every_fault() {
             daemon.stop(Signal::SIGKILL).await;
             world.until_open(0).await;
             (crashes, billed_before) = (crashes + 1, world.stats().billed);
-            daemon = launch(world, &stage.router, (planned_crashes - crashes) % 2 == 1).await;
+            stage.disk_is_full.store((planned_crashes - crashes) % 2 == 1, Relaxed);
+            daemon = launch(world, &stage.router, stage.disk_is_full.load(Relaxed)).await;
             *stage.address.write() = daemon.address().to_owned();
         }
         misbehave(&stage, &daemon, crashes < planned_crashes, &mut rng);
@@ -174,9 +177,11 @@ fn misbehave(stage: &Stage, daemon: &Daemon, loses_answers: bool, rng: &mut Rng)
             world.api.script(ScriptRule { matching: matching.to_owned(), times: Some(1), fault });
         }
     };
-    lose("/orders/", 0.5);
+
     lose("symbols=L", 0.3);
     lose("/v1/", if loses_answers { 0.1 } else { 0.0 });
+    // Before the faults below, so that no write is told to try again.
+    world.fail_always("/orders/", ScriptedFault::Lost(Box::new(loss)));
     match rng.u16(..1000) {
         0..300 => {
             let faults = [
@@ -226,7 +231,10 @@ async fn spend_past_the_budget(stage: Arc<Stage>, mut rng: Rng) {
     while !stage.is_over.load(Relaxed) {
         let symbols = Vec::from_iter((0..rng.u8(1..60)).map(|_| format!("L{}", rng.u16(..))));
         let line = format!("GET /as/limited{}", quotes(&symbols.join(",")));
-        if let Some(connection) = send(&stage, &line, LIMITED_TOKEN).await {
+        // What is spent while the disk takes no writes cannot be remembered through a crash.
+        if !stage.disk_is_full.load(Relaxed)
+            && let Some(connection) = send(&stage, &line, LIMITED_TOKEN).await
+        {
             refusals += u32::from(drain(connection).await.contains("budget of"));
         }
         let remaining = stage.world.api.stats(LIMITED_TOKEN).remaining;
@@ -241,7 +249,7 @@ async fn spend_past_the_budget(stage: Arc<Stage>, mut rng: Rng) {
 async fn write_orders(stage: Arc<Stage>, mut rng: Rng) {
     let mut arrived = 0;
     for order in (0..).take_while(|_| !stage.is_over.load(Relaxed)) {
-        let target = format!("/orders/{order}");
+        let target = format!("/v1/orders/{order}/");
         let line = format!("{} {target}", pick(&mut rng, &["POST", "PUT", "PATCH", "DELETE"]));
         if let Some(connection) = send(&stage, &line, TOKEN).await {
             drain(connection).await;

@@ -35,7 +35,7 @@ async fn what_is_idempotent_is_retried_on_408_429_5xx_and_network_errors() {
         ("POST /a", "idempotency-key: 1"),
         ("PATCH /a", "idempotency-key: 1"),
     ] {
-        let web = start("[[rules]]\npath = '/notes/*'\nidempotent = true").await;
+        let web = start("[rules.notes]\npath = '/notes'\nidempotent = true").await;
         for status in [408, 429, 500, 502, 503, 599] {
             assert_eq!(
                 tries(&web, line, headers, answer(status, "", "")).await,

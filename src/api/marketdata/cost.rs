@@ -17,7 +17,7 @@ pub fn for_rows(query: &Query, rows: usize) -> i64 {
     let billed_rows =
         rows.saturating_sub(query.symbols().filter(|symbol| is_free(symbol)).count()) as i64;
     match endpoint {
-        _ if is_free(query.route().underlying()) => 0,
+        _ if is_about_free_symbol(query.path(), query.route().underlying()) => 0,
         Endpoint::Chain if query.has_any(&["date"]) => for_bars(rows),
         Endpoint::Chain | Endpoint::Quotes | Endpoint::BulkQuotes if !has_prices => {
             billed_rows.min(1)
@@ -28,7 +28,12 @@ pub fn for_rows(query: &Query, rows: usize) -> i64 {
     }
 }
 
-/// The vendor's trial symbols. Their options are free too.
+/// Of the free symbols, only AAPL has free options.
+pub fn is_about_free_symbol(path: &str, underlying: &str) -> bool {
+    if path.contains("/options/") { underlying == "AAPL" } else { is_free(underlying) }
+}
+
+/// The vendor's trial symbols.
 pub fn is_free(symbol: &str) -> bool {
     matches!(symbol, "AAPL" | "VIX" | "VFINX")
 }

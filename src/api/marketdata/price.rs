@@ -9,7 +9,7 @@ use jiff::civil::Date;
 use percent_encoding::percent_decode_str;
 
 use super::calendar::{Calendar, Day, OPEN};
-use super::cost::{for_bars, is_free, is_unpriced_column};
+use super::cost::{for_bars, is_about_free_symbol, is_free, is_unpriced_column};
 use super::dates::{When, add_days, days_back};
 use super::endpoint::{Endpoint, Route};
 use super::hours::Instrument;
@@ -47,7 +47,12 @@ impl Price {
         Self::AtMost(match route.endpoint {
             Endpoint::Other => return Self::Unknown,
             Endpoint::User | Endpoint::Status | Endpoint::Headers => 0,
-            _ if route.regular && is_free(route.underlying()) && !parameters.has("symbols") => 0,
+            _ if route.regular
+                && is_about_free_symbol(&path, route.underlying())
+                && !parameters.has("symbols") =>
+            {
+                0
+            }
             Endpoint::Quotes | Endpoint::BulkQuotes if is_vendor_cached || !has_prices => {
                 parameters.billed_symbols().min(1)
             }

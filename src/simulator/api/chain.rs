@@ -61,7 +61,8 @@ pub fn chain(request: &DataRequest, symbol: &str) -> OrRefusal<CellTable> {
             }
         }
     }
-    let mut table = CellTable::new(COLUMNS, billing.unless(request.is_free(stock.symbol)), rows);
+    let mut table =
+        CellTable::new(COLUMNS, billing.unless(request.has_free_options(stock.symbol)), rows);
     table.keep_first(request.world.tuning.row_limit);
     Ok(table)
 }

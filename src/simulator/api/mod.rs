@@ -262,6 +262,10 @@ impl<'a> DataRequest<'a> {
         self.is_anonymous || matches!(symbol.as_str(), "AAPL" | "VIX" | "VFINX")
     }
 
+    fn has_free_options(&self, symbol: Symbol) -> bool {
+        self.is_anonymous || symbol.as_str() == "AAPL"
+    }
+
     fn latest_tick(&self, hours: Hours) -> OrRefusal<Tick> {
         latest_tick(&self.world.calendar, self.horizon, hours).ok_or(Refusal::NoData)
     }

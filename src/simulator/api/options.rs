@@ -123,7 +123,7 @@ pub fn quotes(request: &DataRequest, name: &str) -> OrRefusal<CellTable> {
         Vec::from_iter((has_begun(&tick) && tick.session.date <= expiration.date).then_some(tick))
     };
     let row = |tick| cells(&OptionQuote::at(&stock, contract, expiration, tick), Cell::Price);
-    let billing = Billing::PerThousandRows.unless(request.is_free(stock.symbol));
+    let billing = Billing::PerThousandRows.unless(request.has_free_options(stock.symbol));
     Ok(CellTable::new(COLUMNS, billing, ticks.into_iter().map(row)))
 }
 
@@ -144,7 +144,11 @@ pub fn expirations(request: &DataRequest, symbol: &str) -> OrRefusal<CellTable> 
         }
     }
     let columns = [ColumnName::new("expirations", "Expirations"), UPDATED];
-    Ok(CellTable::new(&columns, Billing::PerCall.unless(request.is_free(stock.symbol)), rows))
+    Ok(CellTable::new(
+        &columns,
+        Billing::PerCall.unless(request.has_free_options(stock.symbol)),
+        rows,
+    ))
 }
 
 /// One column for each expiration, named by its date.
@@ -163,7 +167,11 @@ pub fn strikes(request: &DataRequest, symbol: &str) -> OrRefusal<CellTable> {
             rows.push(cells);
         }
     }
-    Ok(CellTable::new(&columns, Billing::PerCall.unless(request.is_free(stock.symbol)), rows))
+    Ok(CellTable::new(
+        &columns,
+        Billing::PerCall.unless(request.has_free_options(stock.symbol)),
+        rows,
+    ))
 }
 
 /// Turns words such as `AAPL 7/28/2023 $200 Call` into a symbol, listed or not.
@@ -188,7 +196,7 @@ pub fn lookup(request: &DataRequest, text: &str) -> OrRefusal<CellTable> {
         return Err(Refusal::invalid("option description"));
     };
     let name = Contract { underlying, expires, side, strike }.name();
-    let billing = Billing::PerCall.unless(request.is_free(underlying));
+    let billing = Billing::PerCall.unless(request.has_free_options(underlying));
     Ok(CellTable::new(
         &[ColumnName::scalar("optionSymbol", "Symbol")],
         billing,

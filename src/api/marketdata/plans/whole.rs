@@ -142,8 +142,8 @@ impl WholePlan {
             match (request.price(&self.query, now), counted, state.allowance) {
                 (Price::ByContract(_), Some(contracts), _) => (contracts, true),
                 (Price::AtMost(credits), ..) => (credits, true),
-                (Price::ByContract(most), _, None) => (earlier.unwrap_or(1), most <= CHEAP),
-                (Price::Unknown, _, None) => (1, true),
+                (Price::ByContract(most), _, None) if most > CHEAP => (earlier.unwrap_or(1), false),
+                (Price::Unknown, _, None) => (1, false),
                 // Counting costs a credit, so it is done only if the upper bound would be refused.
                 (Price::ByContract(most), _, Some(allowed)) if most > allowed => {
                     return Step::replan(Box::new(self.pricing(now)));
