@@ -1,9 +1,8 @@
 //! One budget for all the bodies that are being read, assembled, sent or saved, outside the cache.
 //!
 //! Work reserves its bytes before it starts, and waits its turn if there are none. The budget is
-//! divided into pools so that this cannot deadlock: a holder of an upload may wait for the small
-//! pool, a holder of the small pool may wait for the large one, a holder of either may wait for the
-//! assembly pool, and a holder of that waits for no memory.
+//! divided into pools, which are taken in this order so that waiting cannot deadlock: uploads or
+//! parts, small, large, assembly.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -22,6 +21,8 @@ const KIB: usize = 1024;
 
 pub struct BodyMemory {
     uploads: MemoryPool,
+    parts: MemoryPool,
+
     small: MemoryPool,
     large: MemoryPool,
     assembly: MemoryPool,
@@ -65,10 +66,11 @@ impl BodyMemory {
         let sixteenth = usize::try_from(bytes / 16).unwrap_or(usize::MAX).clamp(PER_CALL, 1 << 36);
         Arc::new(Self {
             uploads: MemoryPool::new(sixteenth),
-            small: MemoryPool::new(4 * sixteenth),
+            parts: MemoryPool::new(2 * sixteenth),
+            small: MemoryPool::new(3 * sixteenth),
             large: MemoryPool::new(6 * sixteenth),
             assembly: MemoryPool::new(2 * sixteenth),
-            for_disk: 2 * sixteenth,
+            for_disk: sixteenth,
             for_redis: sixteenth,
             sending: Arc::default(),
             waiting: AtomicUsize::new(0),
@@ -81,7 +83,7 @@ impl BodyMemory {
     }
 
     pub fn in_use(&self) -> usize {
-        [&self.uploads, &self.small, &self.large, &self.assembly]
+        [&self.uploads, &self.parts, &self.small, &self.large, &self.assembly]
             .iter()
             .map(|pool| (pool.size - pool.permits.available_permits()) * KIB)
             .sum()
@@ -117,6 +119,15 @@ impl BodyMemory {
     pub async fn reserve_upload(&self, bytes: usize) -> Lease {
         let permit = if bytes <= UNCOUNTED { None } else { self.uploads.take(bytes).await };
         Lease::of(permit, None, bytes)
+    }
+
+    /// Room for responses that will wait for one another, to be assembled into one answer.
+    pub async fn reserve_parts(&self, bytes: usize) -> Lease {
+        Lease::of(self.parts.take(bytes).await, None, bytes)
+    }
+
+    pub fn try_reserve_parts(&self, bytes: usize) -> Option<Lease> {
+        Some(Lease::of(Some(self.parts.try_take(bytes)?), None, bytes))
     }
 
     /// Room for the start of a response. A call that may bring a large one also waits until every

@@ -200,6 +200,14 @@ impl Days {
 }
 
 impl Fetch {
+    /// About how much of a series arrives in several responses, of which the first wait for the last.
+    pub fn bytes_in_parts(&self) -> usize {
+        const BYTES_PER_CREDIT: usize = 64 * 1024;
+        let series = self.start.iter().filter(|it| it.days.is_some());
+        let credits: i64 = series.map(|it| it.terms.estimate).sum();
+        if self.start.len() + self.join.len() > 1 { credits as usize * BYTES_PER_CREDIT } else { 0 }
+    }
+
     pub fn is_costly(&self) -> bool {
         self.start.iter().any(|it| it.terms.is_costly())
     }

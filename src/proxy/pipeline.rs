@@ -20,6 +20,7 @@ use crate::api::{
     Answer, ApiRequest, Decision, Delivery, Entry, Fetch, Fetched, Group, Keep, Origin, Plan,
     RequestContext, Step, SubRequest,
 };
+use crate::body_memory::Lease;
 use crate::budget::CHEAP;
 use crate::cache::{Invalidation, Watch};
 use crate::clock::Stopwatch;
@@ -148,14 +149,22 @@ async fn run(
     mut plan: Box<dyn Plan>,
     upload: &mut Upload,
 ) -> Result<Option<Answer>, Problem> {
+    let mut parts_memory = None;
     loop {
         let mut plan_run = PlanRun::begin(transaction, plan.lookup()).await;
         let decision = loop {
-            match next_step(transaction, &*plan, &mut plan_run, upload)? {
+            match next_step(transaction, &*plan, &mut plan_run, &mut parts_memory, upload)? {
                 // Either may make the fetch needless, so it is not sent: the plan is asked again.
                 Next::Prepare(fetch) => {
                     balance::learn(transaction, fetch.is_costly()).await;
                     plan_run.ask_replicas(fetch).await;
+                }
+                Next::ReserveParts(bytes) => {
+                    // What was read from the disk is let go meanwhile, and read again.
+                    drop(plan_run);
+                    transaction.hold_memory(None);
+                    parts_memory = Some(transaction.backend.memory.reserve_parts(bytes).await);
+                    plan_run = PlanRun::begin(transaction, plan.lookup()).await;
                 }
                 Next::Wait(waits) => plan_run.wait_for(waits).await?,
                 Next::Assemble(bytes, work) => {
@@ -183,6 +192,7 @@ async fn run(
 
 /// A plan's [`Step`], once its fetches have been joined or started.
 enum Next {
+    ReserveParts(usize),
     /// The balance or the other replicas must be asked before this can be sent.
     Prepare(Fetch),
     Wait(Vec<Wait>),
@@ -197,6 +207,7 @@ fn next_step(
     transaction: &Transaction,
     plan: &dyn Plan,
     plan_run: &mut PlanRun<'_>,
+    parts_memory: &mut Option<Lease>,
     upload: &mut Upload,
 ) -> Result<Next, Problem> {
     let backend = &transaction.backend;
@@ -207,6 +218,13 @@ fn next_step(
         Step::AskProviders(asking) => return Ok(Next::AskProviders(asking)),
         Step::Done(decision) => return Ok(Next::Done(decision)),
     };
+    if let (None, bytes @ 1..) = (&parts_memory, fetch.bytes_in_parts()) {
+        *parts_memory = backend.memory.try_reserve_parts(bytes);
+        // A later round cannot start again without losing what the earlier ones brought.
+        if parts_memory.is_none() && plan_run.is_first_round() {
+            return Ok(Next::ReserveParts(bytes));
+        }
+    }
     if plan_run.must_prepare(&fetch) {
         return Ok(Next::Prepare(fetch));
     }

@@ -203,6 +203,10 @@ impl<'a> PlanRun<'a> {
             && !self.transaction.context.directives.age_limit().is_zero()
     }
 
+    pub fn is_first_round(&self) -> bool {
+        self.state.round == 0
+    }
+
     pub fn take_claims(&mut self, keys: &[Arc<str>]) -> Vec<Claim> {
         keys.iter().filter_map(|key| self.replicas.claims.remove(key)).collect()
     }

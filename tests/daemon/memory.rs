@@ -53,6 +53,21 @@ async fn slow_readers_of_large_stored_ranges_stay_within_the_bound_and_block_nob
 }
 
 #[tokio::test]
+async fn ranges_that_are_fetched_in_several_parts_stay_within_the_bound() {
+    // A sixteenth of the default, so that ranges of 3 MB are large.
+    let (world, daemon) = start("cache.memory = '4MiB'\nserver.body_memory = '16MiB'").await;
+    let range = |n, dates| format!("/v1/stocks/candles/1/S{n}/?{dates}&extended=true");
+    for n in 0..50 {
+        daemon.get(&range(n, "from=2026-01-02&to=2026-01-31")).await;
+    }
+    let (calls, whole) = (world.stats().calls, "from=2025-11-15&to=2026-03-05");
+    let statuses = join_all((0..50).map(async |n| daemon.get(&range(n, whole)).await.status));
+    assert_eq!((statuses.await, world.stats().calls - calls), (vec![203; 50], 100));
+    let (peak, bound) = (daemon.memory("VmHWM:"), memory_bound(4 * MIB, 50) - 240 * MIB);
+    assert!(peak <= bound, "{} MiB of {}", peak / MIB, bound / MIB);
+}
+
+#[tokio::test]
 async fn slow_readers_of_large_http_answers_stay_within_the_bound() {
     let web = Web::start(SETTINGS).await;
     web.script(|_| answer(200, FRESH, vec![b'x'; 7_000_000]));
