@@ -52,6 +52,17 @@ async fn a_chain_that_grows_during_the_day_is_counted_again() {
 }
 
 #[tokio::test]
+async fn an_old_count_lets_nothing_pass_however_old_the_consumer_takes_its_data() {
+    let (world, daemon) = start(&format!("{CAP}consumers.bot.max_age = '6h'")).await;
+    let target = "/as/bot/v1/options/chain/SPY/?minVolume=1&side=put&strikeLimit=1&from=2026-03-19&to=2026-03-21";
+
+    let listings = || world.api.log().iter().filter(|it| it.target.contains("columns=")).count();
+    daemon.get(&format!("{target}&columns=optionSymbol&format=json")).await;
+    world.advance(3600.0);
+    assert_eq!((daemon.get(target).await.status, listings()), (203, 2));
+}
+
+#[tokio::test]
 async fn a_cap_lets_free_and_cheap_requests_through() {
     let (world, daemon) = start(CAP).await;
     for _ in 0..2 {

@@ -7,6 +7,7 @@ use super::subset::{Source, index_key};
 use crate::api::marketdata::assemble::{empty_csv, is_common_failure, shape_of};
 use crate::api::marketdata::class::DataClass;
 use crate::api::marketdata::endpoint::Endpoint;
+use crate::api::marketdata::freshness::FreshnessSet;
 use crate::api::marketdata::handler::MarketHandler;
 use crate::api::marketdata::price::{Price, has_fixed_contracts};
 use crate::api::marketdata::query::{Query, rewrite};
@@ -15,7 +16,8 @@ use crate::api::marketdata::shape::Shape;
 use crate::api::marketdata::subset::{self, Selection};
 use crate::api::marketdata::view::{self, View};
 use crate::api::{
-    Answer, ApiRequest, Decision, Keep, Lookup, Origin, Plan, PlanState, Step, SubRequest,
+    Answer, ApiRequest, Decision, Keep, Lookup, Origin, Plan, PlanState, Step, StoredResponse,
+    SubRequest,
 };
 use crate::budget::CHEAP;
 use crate::clock::Moment;
@@ -87,6 +89,9 @@ impl Plan for WholePlan {
                 Purpose::Pricing { .. } if has_fixed_contracts(&self.query) => {
                     found.entry.as_ref().and_then(|entry| fetched_today(entry, now))
                 }
+                Purpose::Pricing { .. } => found.response().filter(|list| {
+                    request.accepts_response(list, state.arrived, now) && is_safe_count(list, state)
+                }),
                 _ => found.response().filter(|it| request.accepts_response(it, state.arrived, now)),
             };
             if let Some(stored) = stored {
@@ -101,6 +106,14 @@ impl Plan for WholePlan {
         }
         self.send(state)
     }
+}
+
+/// A consumer may accept old data, but a count that can grow must be recent to let a request pass.
+fn is_safe_count(list: &StoredResponse, state: &PlanState) -> bool {
+    const RECENT: Duration = Duration::from_secs(5);
+    let is_refused = list.rows.zip(state.allowance).is_some_and(|(rows, most)| rows as i64 > most);
+    let is_recent = |all: &FreshnessSet| all.iter().all(|it| state.now.since(it.sent) <= RECENT);
+    is_refused || list.freshness().is_some_and(is_recent)
 }
 
 impl WholePlan {
