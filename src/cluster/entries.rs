@@ -149,13 +149,7 @@ impl Cluster {
         let (mut connection, prefix) =
             (self.link.session()?.connection.clone(), &self.link.data_prefix);
         let state = format!("{prefix}state");
-        let latest: Option<u64> = redis::cmd("HGET")
-            .arg(&state)
-            .arg("version")
-            .query_async(&mut connection)
-            .await
-            .ok()?;
-        self.clock.observe(Version(latest.unwrap_or(0)));
+        self.catch_up_with_versions().await?;
         BAR.arg(&self.link.prefix)
             .arg(&state)
             .arg(self.clock.next_version().0)

@@ -66,6 +66,8 @@ pub enum Notice {
     Invalidate(Group, Version),
     /// Some invalidations were lost.
     Missed,
+    /// Asks only to be acknowledged.
+    Ping,
 }
 
 #[derive(Debug, thiserror::Error)]

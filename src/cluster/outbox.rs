@@ -77,7 +77,7 @@ impl Cluster {
             script.arg(format!("{}-{number} {json}", self.link.member));
             match notice {
                 Notice::Invalidate(group, version) => script.arg(group.0).arg(version.0),
-                Notice::Purge(_) | Notice::Missed => script.arg("").arg(0),
+                Notice::Purge(_) | Notice::Missed | Notice::Ping => script.arg("").arg(0),
             };
         }
         let at = self.link.run(&self.link.session()?, &script).await?;
@@ -97,6 +97,19 @@ impl Cluster {
         while !self.link.run::<bool>(&self.link.session()?, &script).await? {
             tokio::time::sleep(ACKNOWLEDGEMENT_POLL).await;
         }
+        Some(())
+    }
+
+    /// Moves this replica's clock past every version that any live replica has given so far, however
+    /// their wall clocks differ. Each reports its version when it acknowledges. `None` if Redis is lost.
+    pub async fn catch_up_with_versions(&self) -> Option<()> {
+        self.announce(&[Notice::Ping]).await?;
+        self.until_acknowledged().await?;
+        let mut read = redis::cmd("HGET");
+        read.arg(format!("{}state", self.link.data_prefix)).arg("version");
+        let latest: Option<u64> =
+            read.query_async(&mut self.link.session()?.connection.clone()).await.ok()?;
+        self.clock.observe(Version(latest.unwrap_or(0)));
         Some(())
     }
 

@@ -117,6 +117,7 @@ pub async fn answer(transaction: &Transaction, upload: Upload) -> Response<Conte
 
 /// Runs the request's plan, and runs it again if its answer went out of date while the machine slept.
 async fn resolve(transaction: &Transaction, mut upload: Upload) -> Result<Answer, Problem> {
+    transaction.begin_if_refresh().await;
     loop {
         let (request, began) = (&transaction.request, Stopwatch::start(&transaction.backend.clock));
         let answer = run(transaction, request.clone().plan(transaction.now()), &mut upload).await?;

@@ -182,7 +182,7 @@ impl Proxy {
             Notice::Missed if backend.settings().api.capabilities().has_writes => {
                 Purge { endpoint: Some("/".to_owned()), ..Purge::default() }
             }
-            Notice::Missed => return,
+            Notice::Missed | Notice::Ping => return,
         };
         // The disk is cleared in the background, and logs its own errors.
         drop(self.purge_here(&purge).await);

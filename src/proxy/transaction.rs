@@ -1,6 +1,6 @@
 //! One request after a miss: how long it may wait, which calls it has started or joined, and what it spent.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::StatusCode;
@@ -33,8 +33,8 @@ pub struct Transaction {
     /// Signalled when it is time to look for a fallback.
     pub(super) try_fallback: Notify,
     deadline: Instant,
-    /// If it is a refresh, the version at which it arrived.
-    refresh: Option<Version>,
+    /// If it is a refresh, the version at which it began.
+    refresh: OnceLock<Version>,
     progress: Mutex<TransactionProgress>,
 }
 
@@ -76,8 +76,7 @@ impl Transaction {
         request: Arc<dyn ApiRequest>,
     ) -> Self {
         Self {
-            refresh: (context.is_refresh() && request.is_cacheable())
-                .then(|| backend.clock.next_version()),
+            refresh: OnceLock::new(),
             deadline: Instant::now() + backend.upstream.retry.wait_budget,
             progress: Mutex::new(TransactionProgress {
                 arrived: backend.clock.now(),
@@ -88,6 +87,16 @@ impl Transaction {
             settings: settings.clone(),
             context,
             request,
+        }
+    }
+
+    /// A refresh must outrank whatever was fetched before it, on any replica.
+    pub(super) async fn begin_if_refresh(&self) {
+        if self.context.is_refresh() && self.request.is_cacheable() {
+            if let Some(cluster) = &self.backend.cluster {
+                Box::pin(cluster.catch_up_with_versions()).await;
+            }
+            self.refresh.get_or_init(|| self.backend.clock.next_version());
         }
     }
 
@@ -257,7 +266,7 @@ impl Transaction {
                 Ok(Some((Received { fetched: Arc::default(), is_own }, lease)))
             }
             Ok((fetched, lease)) => {
-                self.progress.lock().fetched.extend(self.refresh.map(|_| fetched.clone()));
+                self.progress.lock().fetched.extend(self.refresh.get().map(|_| fetched.clone()));
                 Ok(Some((Received { fetched, is_own }, lease)))
             }
             Err(fault) if fault.is_personal() && !is_own => Ok(None),
@@ -324,7 +333,7 @@ impl Transaction {
         let is_new = matches!(answer.origin, Origin::Cache | Origin::Upstream(_))
             && !answer.fetched().is_some_and(|it| it.writes.is_empty());
         let fetched = std::mem::take(&mut self.progress.lock().fetched);
-        Some((self.refresh.filter(|_| is_new)?, fetched))
+        Some((self.refresh.get().copied().filter(|_| is_new)?, fetched))
     }
 
     /// What this request was billed.

@@ -1,6 +1,8 @@
 //! The vendor corrects its data, answers come late, and users refresh and purge. No old number may
 //! be served after any of it.
 
+use std::time::Duration;
+
 use jiff::civil::{Date, date};
 use nix::sys::signal::Signal;
 use rationd::simulator::{Revision, ScriptedFault};
@@ -50,6 +52,25 @@ async fn a_refresh_and_a_purge_have_reached_every_replica_when_they_return() {
             _ => drop(replicas[0].refresh(&bars("30", 11, 11, "")).await),
         }
         world.costs(&replicas[1], &weeks).await;
+    }
+}
+
+#[tokio::test]
+async fn a_refresh_outranks_the_entries_of_a_replica_whose_clock_is_ahead() {
+    let (world, redis) = (World::at("2026-03-14 06:00").await, Redis::plain().await);
+    let replicas = replicas(&world, 2, &redis.setting()).await;
+    for round in 1..=12 {
+        let symbol = format!("S{round}");
+        let target = quotes(&symbol) + "&format=csv";
+        // The replica that reads the new time first counts on from it, and so gets ahead.
+
+        world.advance(60.0);
+        replicas[1].get(&numbered(100 + round)).await;
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        replicas[1].get(&target).await;
+        world.api.revise(&symbol, FRIDAY, Revision::Corrected(7));
+        replicas[0].refresh(&quotes(&symbol)).await;
+        world.same_as_direct(&replicas[1], &target).await;
     }
 }
 
