@@ -64,7 +64,7 @@ fn describe(report: &Report) -> String {
             it.request.clone(),
         ]
     });
-    sections.extend(table(&["CREDITS", "CALLS", "CONSUMER", "DEAREST REQUESTS"], dearest));
+    sections.extend(table(&["CREDITS", "CALLS", "CONSUMER", "MOST EXPENSIVE REQUESTS"], dearest));
     sections.extend(table(
         &["UPSTREAM", "STATE", "CALLS", "WORKED", "LATENCY", "URL"],
         report.upstreams.iter().map(upstream_row),

@@ -295,9 +295,11 @@ impl FetchTask {
         }
 
         // A try whose response was lost may have been carried out, whatever a later one says.
-        let may_have_taken_effect = call.has_been_sent()
-            && (call.had_failed_attempt()
-                || result.as_ref().map_or(true, |it| !it.status.is_client_error()));
+        // So may one that met a gateway's error.
+        let is_refused =
+            result.as_ref().is_ok_and(|it| matches!(it.status.as_u16(), 400..=501 | 503));
+        let may_have_taken_effect =
+            call.has_been_sent() && (call.had_failed_attempt() || !is_refused);
         let changed = changes.filter(|_| may_have_taken_effect);
         let invalidate = |backend: &Backend, group| {
             backend.invalidate(&Invalidation {

@@ -15,7 +15,7 @@ const NEARLY_SPENT = 0.9;
 const requests = (usage) => sum(Object.values(usage.requests));
 
 /** @type {(a: Usage, b: Usage) => number} */
-const dearestFirst = (a, b) => b.spent - a.spent || a.name.localeCompare(b.name);
+const mostExpensiveFirst = (a, b) => b.spent - a.spent || a.name.localeCompare(b.name);
 
 /** @param {Consumer} consumer */
 const isActive = (consumer) => requests(consumer) + consumer.queued + consumer.spent > 0;
@@ -55,7 +55,7 @@ export function consumersPanel(report, view) {
   // The catch-all consumer always exists, and is only noise until something uses it.
   const consumers = report.consumers
     .filter((it) => isActive(it) || it.name !== "default" || it.budget !== null)
-    .sort(dearestFirst);
+    .sort(mostExpensiveFirst);
   /** @type {Column<Consumer>[]} */
   const columns = [
     ["Consumer", "name", ({ name }) => name],
@@ -79,7 +79,7 @@ export function consumersPanel(report, view) {
 
 /** @param {Report} report */
 export function endpointsPanel(report) {
-  const endpoints = report.endpoints.filter((it) => requests(it) + it.spent > 0).sort(dearestFirst);
+  const endpoints = report.endpoints.filter((it) => requests(it) + it.spent > 0).sort(mostExpensiveFirst);
   /** @type {Column<Usage>[]} */
   const columns = [["Endpoint", "name", ({ name }) => name], ...creditColumns(endpoints)];
   const rows = table("Endpoints", columns, endpoints, ({ name }) => name);
@@ -96,9 +96,9 @@ export function dearestPanel({ dearest }, view) {
     ["Credits", "number strong", ({ credits }) => count(credits)],
   ];
   const [shown, more] = fold("requests", dearest, REQUESTS_SHOWN, view);
-  const rows = table("Dearest requests", columns, shown, (it) => `${it.consumer} ${it.request}`);
+  const rows = table("Most expensive requests", columns, shown, (it) => `${it.consumer} ${it.request}`);
   const body = dearest.length ? rows : blank("Nothing has cost a credit yet.");
-  return panel("dearest", "Dearest requests", more, body);
+  return panel("dearest", "Most expensive requests", more, body);
 }
 
 /** @param {View} view */
