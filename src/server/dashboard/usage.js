@@ -79,7 +79,9 @@ export function consumersPanel(report, view) {
 
 /** @param {Report} report */
 export function endpointsPanel(report) {
-  const endpoints = report.endpoints.filter((it) => requests(it) + it.spent > 0).sort(mostExpensiveFirst);
+  const endpoints = report.endpoints
+    .filter((it) => requests(it) + it.spent > 0)
+    .sort(mostExpensiveFirst);
   /** @type {Column<Usage>[]} */
   const columns = [["Endpoint", "name", ({ name }) => name], ...creditColumns(endpoints)];
   const rows = table("Endpoints", columns, endpoints, ({ name }) => name);
@@ -96,7 +98,12 @@ export function dearestPanel({ dearest }, view) {
     ["Credits", "number strong", ({ credits }) => count(credits)],
   ];
   const [shown, more] = fold("requests", dearest, REQUESTS_SHOWN, view);
-  const rows = table("Most expensive requests", columns, shown, (it) => `${it.consumer} ${it.request}`);
+  const rows = table(
+    "Most expensive requests",
+    columns,
+    shown,
+    (it) => `${it.consumer} ${it.request}`,
+  );
   const body = dearest.length ? rows : blank("Nothing has cost a credit yet.");
   return panel("dearest", "Most expensive requests", more, body);
 }
