@@ -127,7 +127,9 @@ def _csv(days: int) -> Case:
 
 
 def _gzip(days: int) -> Case:
-    load = Load([_five_minute_bars(days)], extra_headers={"Accept-Encoding": "gzip"})
+    """`limit` has the response stored whole. One that is assembled from segments is sent plain."""
+    target = _five_minute_bars(days) + "&limit=100000"
+    load = Load([target], extra_headers={"Accept-Encoding": "gzip"})
     return Case("gzip hit", load)
 
 

@@ -7,7 +7,6 @@ import shutil
 import sqlite3
 import tempfile
 import time
-import zlib
 from contextlib import closing
 from pathlib import Path
 from random import Random
@@ -56,7 +55,7 @@ def start_up_seconds(binary: Path, rounds: int) -> list[float]:
 
 
 def _fill(store: Path) -> None:
-    """Adds rows with valid checksums, which no request asks for."""
+    """Adds rows that no request asks for, so their checksums are never read."""
     random = Random(1)
     value = random.randbytes(ROW_BYTES)
     with closing(sqlite3.connect(store)) as db:
@@ -64,9 +63,9 @@ def _fill(store: Path) -> None:
         size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         while db.execute(size).fetchone()[0] < FULL_BYTES:
             keys = (random.randbytes(40).hex() for _ in range(250))
-            rows = ((key, zlib.crc32(value, zlib.crc32(key.encode())), value) for key in keys)
+            rows = ((key, random.getrandbits(63), ROW_BYTES, value) for key in keys)
             with db:
-                db.executemany("INSERT INTO items VALUES (?, ?, ?)", rows)
+                db.executemany("INSERT INTO entries VALUES (?, ?, 0, ?, 0, ?)", rows)
 
 
 def _drop_from_page_cache(path: Path) -> None:
